@@ -1,0 +1,96 @@
+"""Higher-order attention with its skip map: h = skip(x) + bias + Σ_class attend(x) · W_out.
+
+Shape letters: E entries of one table, C channels, W the width of one class's heads together,
+H heads, D channels of a head.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hot.classes import EquivalenceClass
+from hot.grouped import kernel_attention, softmax_attention
+from hot.linear import LightLinear
+from hot.plan import KernelPlan, Pairs, plan_kernel, plan_softmax
+from hot.structure import Structure
+from hot.tensor import SparseTensor
+from hot.wiring import Wiring
+
+
+class Attention(nn.Module):
+    def __init__(
+        self, wiring: Wiring, width: int, attention_width: int, heads: int, dropout: float
+    ) -> None:
+        super().__init__()
+        if attention_width % heads:
+            raise ValueError(f"a width of {attention_width} cannot be cut into {heads} heads")
+        self.wiring = wiring
+        self.head_shape = (heads, attention_width // heads)
+        # Skip, queries and keys are all light maps of x, so they are one map, cut up afterwards.
+        self.parts = {
+            arity: [
+                width if arity in wiring.out_arities else 0,
+                attention_width * len(wiring.queries.get(arity, [])),
+                attention_width * len(wiring.keys.get(arity, [])),
+            ]
+            for arity in sorted({*wiring.queries, *wiring.keys})
+        }
+        out_widths = {arity: sum(parts) for arity, parts in self.parts.items()}
+        self.light = LightLinear(wiring.in_arities, width, out_widths, fan_out=width)
+
+        count = len(wiring.classes)
+        std = math.sqrt(2 / (width + count * attention_width))
+        self.value_weight = nn.Parameter(std * torch.randn(count, attention_width, width))
+        self.value_bias = nn.Parameter(torch.zeros(count, attention_width))
+        self.out_weight = nn.Parameter(std * torch.randn(count, attention_width, width))
+        self.out_bias = nn.Parameter(torch.zeros(width))
+        self.dropout = nn.Dropout(dropout)
+
+    def plan(self, structure: Structure) -> KernelPlan | Pairs:
+        build = plan_kernel if self.wiring.kernel else plan_softmax
+        return structure.once(self.wiring, lambda: build(self.wiring, structure))
+
+    def forward(self, x: SparseTensor, projection: Tensor | None) -> SparseTensor:
+        wiring = self.wiring
+        skips, queries, keys = {}, {}, {}
+        for arity, table in self.light(x).tables.items():
+            skips[arity], queries[arity], keys[arity] = table.split(self.parts[arity], dim=1)
+        values = [
+            F.linear(x.tables[a], self._of(cs, self.value_weight), self._of(cs, self.value_bias))
+            for a, cs in wiring.values.items()
+        ]
+        query, key, value = map(self._as_rows, (queries.values(), keys.values(), values))
+
+        plan = self.plan(x.structure)
+        with torch.autocast(query.device.type, enabled=False):
+            if isinstance(plan, Pairs):
+                attended = softmax_attention(query, key, value, plan)
+            elif projection is None:
+                raise ValueError("kernel attention needs a projection")
+            else:
+                attended = kernel_attention(query, key, value, plan, projection)
+
+        sizes = [queries[arity].numel() for arity in wiring.queries]
+        pieces = self.dropout(attended).flatten().split(sizes)
+        return x.with_tables(
+            {
+                arity: skips[arity]
+                + F.linear(piece.view_as(queries[arity]), self._of(cs, self.out_weight).T)
+                + self.out_bias
+                for (arity, cs), piece in zip(wiring.queries.items(), pieces, strict=True)
+            }
+        )
+
+    def _of(self, classes: list[EquivalenceClass], parameter: Tensor) -> Tensor:
+        """[all classes, W, ...] -> [these classes × W, ...]"""
+        blocks = parameter.unbind()
+        return torch.cat([blocks[self.wiring.classes.index(c)] for c in classes])
+
+    def _as_rows(self, tables: Iterable[Tensor]) -> Tensor:
+        """Each [E, classes × W] -> [rows, H, D], in fp32 or better: sums over a hub need it."""
+        width = math.prod(self.head_shape)
+        rows = torch.cat([table.reshape(table.numel() // width, width) for table in tables])
+        return rows.unflatten(1, self.head_shape).to(torch.promote_types(rows.dtype, torch.float32))

@@ -1,0 +1,56 @@
+"""The random features φ of kernel attention.
+
+Shape letters: D channels of a head, M features.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+FLOOR = 1e-3  # Keeps every attention weight above zero.
+
+
+def feature_map(vectors: Tensor, projection: Tensor) -> Tensor:
+    """φ: [..., D], Ω [M, D] -> [..., M]."""
+    scaled = projection.to(vectors.dtype).T * vectors.shape[-1] ** -0.25
+    return (vectors @ scaled).relu() + FLOOR
+
+
+def draw_projection(head_width: int, generator: torch.Generator | None = None) -> Tensor:
+    """Ω [M, D]: blocks of orthogonal rows, each as long as a Gaussian vector. On the CPU."""
+    count = max(1, int(head_width * math.log(head_width)))
+    blocks = math.ceil(count / head_width)
+    gaussian = torch.randn(2, blocks, head_width, head_width, generator=generator, device="cpu")
+    basis, triangle = torch.linalg.qr(gaussian[0])
+    # Without this, QR's sign convention would favour some directions.
+    basis = basis * triangle.diagonal(dim1=-2, dim2=-1).sign()[:, None, :]
+    rows: Tensor = basis * gaussian[1].norm(dim=-1, keepdim=True)
+    return rows.flatten(0, 1)[:count]
+
+
+class Projection(nn.Module):
+    """Gives Ω: a new one at each call in training, and the stored one in evaluation."""
+
+    fixed: Tensor
+
+    def __init__(self, head_width: int) -> None:
+        super().__init__()
+        self.seed: int | None = None
+        self.register_buffer("fixed", draw_projection(head_width))
+
+    def forward(self) -> Tensor:
+        if not self.training:
+            return self.fixed
+        generator = None if self.seed is None else torch.Generator().manual_seed(self.seed)
+        return draw_projection(self.fixed.shape[1], generator).to(self.fixed)
+
+
+def seed_projections(model: nn.Module, seed: int | None) -> None:
+    """Makes training draw Ω from `seed`, so that ranks and micro-batches agree on it.
+
+    Call it with a new seed at each step. `None` returns to torch's global generator.
+    """
+    for module in model.modules():
+        if isinstance(module, Projection):
+            module.seed = seed
