@@ -1,0 +1,1 @@
+"""Reads sources, featurises them, and writes and reads Arrow shards."""

@@ -1,0 +1,17 @@
+"""The errors that are shown as a message, without a traceback."""
+
+
+class UserError(Exception):
+    """Something that the user can mend. The message names the file, row or key."""
+
+
+class RowError(ValueError):
+    """One row cannot be used; the others can."""
+
+
+def require_known_version(what: str, version: object, newest: int) -> None:
+    if not isinstance(version, int) or version > newest:
+        raise UserError(
+            f"{what} has format version {version}, and this release reads up to {newest}; "
+            "upgrade higher-order-transformers"
+        )

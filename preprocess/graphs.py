@@ -1,0 +1,78 @@
+"""Graphs as flat arrays with counts, and as the Arrow columns that hold them, one row a graph.
+
+Shape letters: G graphs, N nodes, E hyperedges, M members of all hyperedges, F features.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Graphs:
+    node_counts: Array  # [G]
+    nodes: Array  # [N, F]
+    hyperedge_counts: Array  # [G]
+    member_counts: Array  # [E]
+    members: Array  # [M] node ids, from 0 in each graph
+    hyperedge_features: Array  # [E, F]
+
+    def to_columns(self) -> dict[str, pa.Array]:
+        members = _lists(self.member_counts, pa.array(_narrow(self.members)))
+        return {
+            "nodes": _lists(self.node_counts, matrix_column(_narrow(self.nodes))),
+            "hyperedges": _lists(self.hyperedge_counts, members),
+            "hyperedge_features": _lists(
+                self.hyperedge_counts, matrix_column(_narrow(self.hyperedge_features))
+            ),
+        }
+
+    @classmethod
+    def from_table(cls, table: pa.Table) -> Self:
+        nodes, hyperedges, features = (
+            table[name].combine_chunks() for name in ("nodes", "hyperedges", "hyperedge_features")
+        )
+        members = hyperedges.flatten()
+        return cls(
+            node_counts=nodes.value_lengths().to_numpy(),
+            nodes=column_matrix(nodes.flatten()),
+            hyperedge_counts=hyperedges.value_lengths().to_numpy(),
+            member_counts=members.value_lengths().to_numpy(),
+            members=members.flatten().to_numpy(),
+            hyperedge_features=column_matrix(features.flatten()),
+        )
+
+    def members_across_batch(self) -> Array:
+        """[M] node ids that run across all the graphs."""
+        first_node = _offsets(self.node_counts)[:-1].astype(np.int64)
+        return first_node.repeat(self.hyperedge_counts).repeat(self.member_counts) + self.members
+
+
+def matrix_column(matrix: Array) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
+
+
+def column_matrix(column: pa.Array | pa.ChunkedArray) -> Array:
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    matrix: Array = column.flatten().to_numpy().reshape(-1, column.type.list_size)
+    return matrix
+
+
+def _offsets(counts: Array) -> Array:
+    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
+
+
+def _lists(counts: Array, values: pa.Array) -> pa.Array:
+    return pa.ListArray.from_arrays(_offsets(counts), values)
+
+
+def _narrow(values: Array) -> Array:
+    if values.dtype.kind == "f":
+        return values
+    return values.astype(np.min_scalar_type(values.max(initial=0)))

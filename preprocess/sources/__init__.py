@@ -1,0 +1,57 @@
+"""The seam for file formats. A new one is a module here, and a line in `settings.SOURCES`."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from preprocess.graphs import Array
+from preprocess.settings import SOURCES, DataSettings
+from preprocess.shards import RowNote
+
+
+@dataclass(frozen=True)
+class Converted:
+    table: pa.Table  # the shard's rows
+    rejected: list[RowNote]
+    excused: list[RowNote]
+
+
+class Source(ABC):
+    """The driver calls `describe` and `pieces`. Ray's tasks get a copy, and call `convert`."""
+
+    def __init__(self, settings: DataSettings) -> None:
+        self.settings = settings
+
+    @property
+    @abstractmethod
+    def targets(self) -> list[str]:
+        """Names of the labels in the column `targets`."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Everything that decides the shards' bytes, with checksums in place of paths."""
+
+    @abstractmethod
+    def pieces(self) -> Iterator[tuple[str, pa.Table]]:
+        """For each shard, its split and the unconverted rows."""
+
+    @abstractmethod
+    def convert(self, piece: pa.Table) -> Converted:
+        """Every row of the piece is either in the table or rejected."""
+
+    def cut(self, table: pa.Table, splits: dict[str, Array]) -> Iterator[tuple[str, pa.Table]]:
+        """Pieces of `table`, given the row numbers of each split."""
+        size = self.settings.shard_rows
+        for split, rows in splits.items():
+            rows = rows[: self.settings.max_rows]
+            for start in range(0, len(rows), size):
+                yield split, table.take(rows[start : start + size])
+
+
+def open_source(settings: DataSettings) -> Source:
+    source: Source = pkgutil.resolve_name(SOURCES[settings.source])(settings)
+    return source

@@ -1,0 +1,168 @@
+"""PCQM4M, versions 1 and 2, from the official folder or zip, with the official splits."""
+
+import io
+import pickle
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from preprocess.errors import UserError
+from preprocess.graphs import Array
+from preprocess.molecules import describe_features
+from preprocess.settings import DataSettings
+from preprocess.sources import Converted, Source
+from preprocess.sources.labelled import convert_molecules, parse_label
+from preprocess.storage import Location, checksum
+
+TABLE, SPLITS = "raw/data.csv.gz", "split_dict.pt"
+OFFICIAL_URL = "https://dgl-data.s3-accelerate.amazonaws.com/dataset/OGB-LSC/"
+ARCHIVES = {  # version -> the name of its zip and of the folder inside, and the zip's MD5
+    "v1": ("pcqm4m_kddcup2021", "5144ebaa7c67d24da1a2acbe41f57f6a"),
+    "v2": ("pcqm4m-v2", "65b742bafca5670be4497499db7d361b"),
+}
+SPLIT_NAMES = [("train", "valid", "test"), ("train", "valid", "test-dev", "test-challenge")]
+
+
+class Pcqm4m(Source):
+    def __init__(self, settings: DataSettings) -> None:
+        super().__init__(settings)
+        if not settings.path:
+            raise UserError(
+                "set data.path to PCQM4M's official folder or zip; "
+                "or add data.download=v2 (or v1) to fetch it"
+            )
+        self.location = Location.of(settings.path)
+        if settings.download:
+            name, md5 = ARCHIVES[settings.download]
+            self.location = download(f"{OFFICIAL_URL}{name}.zip", md5, self.location)
+
+    @property
+    def targets(self) -> list[str]:
+        return self.settings.targets or ["homolumogap"]
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "dataset": "PCQM4M, with DFT HOMO–LUMO gaps in eV",
+            "sha256": {name: checksum(self._read(name)) for name in (TABLE, SPLITS)},
+            **describe_features(self.settings.featuriser),
+        }
+
+    def pieces(self) -> Iterator[tuple[str, pa.Table]]:
+        table = self._table()
+        return self.cut(table, self._splits(len(table)))
+
+    def convert(self, piece: pa.Table) -> Converted:
+        cells = {target: piece[target].to_pylist() for target in self.targets}
+        # Some official rows, with six-valent Si or P, break the rules of today's RDKit.
+        return convert_molecules(
+            piece,
+            lambda position: [parse_label(cells[t][position], t) for t in self.targets],
+            len(self.targets),
+            self.settings.featuriser,
+            lenient=True,
+        )
+
+    def _read(self, name: str) -> bytes:
+        """A file of the data set, which may lie one folder down, as the official zip has it."""
+        place = self.location
+        if place.is_file():
+            try:
+                with place.open() as file, zipfile.ZipFile(file) as archive:
+                    paths = [p for p in archive.namelist() if PurePosixPath(p).match(name)]
+                    return archive.read(_only(paths, place, name))
+            except (zipfile.BadZipFile, zlib.error) as error:
+                raise UserError(f"{place} is not PCQM4M's folder or zip: {error}") from error
+        if not place.is_folder():
+            raise UserError(f"data.path: {place} does not exist")
+        paths = [name, *(f"{folder}/{name}" for folder, _ in ARCHIVES.values())]
+        return (place / _only([p for p in paths if (place / p).is_file()], place, name)).read()
+
+    def _table(self) -> pa.Table:
+        columns = ["smiles", *self.targets]
+        options = csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.string()))
+        stream = pa.input_stream(pa.py_buffer(self._read(TABLE)), compression="gzip")
+        try:
+            table = csv.read_csv(stream, convert_options=options)
+        except (pa.ArrowInvalid, OSError) as error:
+            raise UserError(f"{self.location}: cannot read {TABLE}: {error}") from error
+        for column in ["idx", *columns]:
+            if table.column_names.count(column) != 1:
+                raise UserError(
+                    f"{self.location}: {TABLE} needs one column {column!r}; "
+                    f"it has {table.column_names}"
+                )
+        rows = pa.array(np.arange(len(table)))
+        if table["idx"].type != rows.type or not table["idx"].combine_chunks().equals(rows):
+            raise UserError(
+                f"{self.location}: the column 'idx' of {TABLE} must count the rows from 0, "
+                "since the splits name rows by it; were rows sorted or removed?"
+            )
+        trimmed = {column: pc.utf8_trim_whitespace(table[column]) for column in columns}
+        return pa.table({"row": rows, **trimmed}).combine_chunks()
+
+    def _splits(self, num_rows: int) -> dict[str, Array]:
+        where = f"{self.location}: {SPLITS}"
+        loaded = _load_arrays(self._read(SPLITS), where)
+        names = next((n for n in SPLIT_NAMES if set(n) == set(loaded)), None)
+        if names is None:
+            raise UserError(f"{where} has the splits {list(loaded)}, those of neither version")
+        splits = {name: loaded[name].astype(np.int64) for name in names}
+        rows = np.concatenate(list(splits.values()))
+        if len(outside := rows[(rows < 0) | (rows >= num_rows)]):
+            raise UserError(f"{where} names row {outside[0]}, but {TABLE} has {num_rows} rows")
+        uses = np.bincount(rows, minlength=num_rows)
+        if len(faulty := np.flatnonzero(uses != 1)):
+            raise UserError(f"{where} names row {faulty[0]} {uses[faulty[0]]} times, not once")
+        return splits
+
+
+def download(url: str, md5: str, folder: Location) -> Location:
+    """Fetches the archive into `folder`, unless a copy with that checksum is there."""
+    import pooch
+
+    if not folder.is_local or folder.is_file():
+        raise UserError(f"data.download needs a local folder as data.path, not {folder}")
+    name = url.rpartition("/")[2]
+    try:
+        pooch.retrieve(url, f"md5:{md5}", fname=name, path=folder.path, progressbar=True)
+    except (OSError, ValueError) as error:
+        raise UserError(f"could not download {url}: {error}") from error
+    return folder / name
+
+
+def _only(paths: list[str], place: Location, name: str) -> str:
+    if len(paths) > 1:
+        raise UserError(f"{place} holds {' and '.join(paths)}; point data.path at one of them")
+    if not paths:
+        raise UserError(f"{place} is not PCQM4M's folder or zip: it has no {name}")
+    return paths[0]
+
+
+def _load_arrays(data: bytes, where: str) -> dict[str, Array]:
+    """Reads a torch file of integer arrays with torch's restricted loader, which runs no code."""
+    import torch
+
+    reconstruct = np.empty(0).__reduce__()[0]
+    allowed: list[Any] = [
+        np.ndarray,
+        np.dtype,
+        *{type(np.dtype(code)) for code in np.typecodes["AllInteger"]},
+        *((reconstruct, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
+    ]
+    try:
+        with torch.serialization.safe_globals(allowed):
+            loaded = torch.load(io.BytesIO(data), weights_only=True)
+        arrays = {name: np.asarray(rows) for name, rows in loaded.items()}
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, AttributeError) as error:
+        raise UserError(f"{where} is damaged, or holds more than arrays of row numbers") from error
+    for name, rows in arrays.items():
+        if rows.ndim != 1 or (len(rows) and rows.dtype.kind not in "iu"):
+            raise UserError(f"{where}: the split {name!r} is not a list of row numbers")
+    return arrays
