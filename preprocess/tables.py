@@ -28,6 +28,9 @@ class Table:
         while chunk := list(islice(self.rows, size)):
             yield chunk
 
+    def named_cells(self, chunk: list[tuple[int, list[str]]]) -> dict[str, list[str]]:
+        return {name: [cells[i] for _, cells in chunk] for name, i in self.columns.items()}
+
 
 @contextmanager
 def open_table(path: Path, required: Sequence[str]) -> Iterator[Table]:
@@ -81,7 +84,9 @@ def _read(path: Path, lines: Iterator[str], required: Sequence[str]) -> Table:
             if len(header) == 1 or len(cells) > 1 or "".join(cells).strip():
                 yield line, (cells + [""] * len(header))[: len(header)]
 
-    return Table(header, {name: names.index(_plain(name)) for name in required}, title_lines, rows())
+    return Table(
+        header, {name: names.index(_plain(name)) for name in required}, title_lines, rows()
+    )
 
 
 def _find_header(path: Path, lines: list[str], column: str) -> tuple[int, str]:

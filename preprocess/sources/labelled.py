@@ -50,7 +50,21 @@ def convert_molecules(
     return Converted(table, notes(errors), notes(excused))
 
 
-def parse_label(text: str | None, column: str) -> float:
+def convert_text_labels(
+    piece: pa.Table, targets: list[str], settings: FeaturiserSettings, lenient: bool = False
+) -> Converted:
+    """`piece` also has a text column for each target."""
+    cells = {target: piece[target].to_pylist() for target in targets}
+    return convert_molecules(
+        piece,
+        lambda position: [_parse_label(cells[target][position], target) for target in targets],
+        len(targets),
+        settings,
+        lenient,
+    )
+
+
+def _parse_label(text: str | None, column: str) -> float:
     """An empty cell is a missing label, which is stored as NaN."""
     cell = (text or "").strip()
     try:

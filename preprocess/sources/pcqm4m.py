@@ -18,7 +18,7 @@ from preprocess.graphs import Array
 from preprocess.molecules import describe_features
 from preprocess.settings import DataSettings
 from preprocess.sources import Converted, Source
-from preprocess.sources.labelled import convert_molecules, parse_label
+from preprocess.sources.labelled import convert_text_labels
 from preprocess.storage import Location, checksum
 
 TABLE, SPLITS = "raw/data.csv.gz", "split_dict.pt"
@@ -59,15 +59,8 @@ class Pcqm4m(Source):
         return self.cut(table, self._splits(len(table)))
 
     def convert(self, piece: pa.Table) -> Converted:
-        cells = {target: piece[target].to_pylist() for target in self.targets}
         # Some official rows, with six-valent Si or P, break the rules of today's RDKit.
-        return convert_molecules(
-            piece,
-            lambda position: [parse_label(cells[t][position], t) for t in self.targets],
-            len(self.targets),
-            self.settings.featuriser,
-            lenient=True,
-        )
+        return convert_text_labels(piece, self.targets, self.settings.featuriser, lenient=True)
 
     def _read(self, name: str) -> bytes:
         """A file of the data set, which may lie one folder down, as the official zip has it."""

@@ -1,0 +1,1 @@
+"""The shipped jobs, one YAML file each."""

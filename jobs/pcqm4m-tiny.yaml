@@ -1,0 +1,21 @@
+# PCQM4M on 2 CPU cores: a narrow model, on the first 8,192 rows of each split.
+data:
+  source: pcqm4m
+  max_rows: 8192
+  shard_rows: 2048
+model:
+  layers: 4
+  width: 64
+  attention_width: 32
+  heads: 4
+  readout_width: 64
+  readout_heads: 8
+  dropout: 0.0
+train:
+  workers: 2
+  gpu: false
+  epochs: 20
+  batch_size: 64
+  rate: 1.5e-3
+  log_every: 20
+  checkpoint_every: 200

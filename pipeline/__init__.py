@@ -1,0 +1,1 @@
+"""Settings, tasks, training, tracking, the registry and the command line. Not a public API."""

@@ -1,0 +1,151 @@
+"""The `hot` command. Each command imports what it needs, so that help and mistakes are quick."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipeline.cli import models
+from pipeline.cli.common import AsJson, Model, Overrides, console, print_report, split_arguments
+from pipeline.errors import RunError
+from pipeline.job_files import find_job, load_job, load_places, shipped_jobs
+from preprocess.errors import UserError
+
+app = typer.Typer(
+    help="Train higher-order Transformers with Ray, DeepSpeed and MLflow.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(models.app, name="models")
+
+JobName = Annotated[str, typer.Argument(metavar="JOB", help="A shipped job's name or a YAML file.")]
+
+
+def _run_stages(name: str, overrides: list[str] | None, as_json: bool, **stages: bool) -> None:
+    job = load_job(name, overrides or [])
+    from pipeline.stages import run_job
+
+    print_report(run_job(job, **stages), as_json)
+
+
+@app.command()
+def run(job: JobName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Preprocess, train, evaluate and register. Skips or resumes what exists."""
+    _run_stages(job, overrides, as_json, preprocess=True, train=True)
+
+
+@app.command()
+def preprocess(job: JobName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Turn the job's data into Arrow shards."""
+    _run_stages(job, overrides, as_json, preprocess=True, train=False)
+
+
+@app.command()
+def train(job: JobName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Train on shards that exist, then evaluate and register."""
+    _run_stages(job, overrides, as_json, preprocess=False, train=True)
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[INPUT] [KEY=VALUE]...")] = None,
+    split: Annotated[str, typer.Option(help="The split to score.")] = "valid",
+    as_json: AsJson = False,
+) -> None:
+    """Score a model on labelled data.
+
+    INPUT is a shard folder, PCQM4M's folder or zip, or a CSV file. Without it, the model's own
+    shards are used.
+    """
+    data, places = split_arguments(arguments)
+    from pipeline import inference
+
+    stored = inference.open_model(model, places)
+    print_report(inference.evaluate(stored, data, split, places, console()), as_json)
+
+
+@app.command()
+def predict(
+    model: Model,
+    table: Annotated[Path, typer.Argument(metavar="INPUT", help="A CSV file.")],
+    overrides: Overrides = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: standard output.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write INPUT's rows with their predictions, as CSV."""
+    places = load_places(overrides or [])
+    if as_json and output is None:
+        raise UserError("--json takes standard output, so name a file for the CSV with -o")
+    if output is not None and output.exists() and not output.is_file():
+        raise UserError(f"-o {output} is not a plain file")
+    from pipeline import inference
+
+    report = inference.predict(inference.open_model(model, places), table, output, console())
+    if output is not None:
+        print_report(report, as_json)
+
+
+@app.command()
+def inspect(
+    path: Annotated[str, typer.Argument(help="A shard folder.")], as_json: AsJson = False
+) -> None:
+    """Show a shard folder's rows, sizes and rejected rows, and check its checksums."""
+    from pipeline.stages import shard_report
+    from preprocess.shards import Manifest
+    from preprocess.storage import Location
+
+    folder = Location.of(path)
+    manifest = Manifest.read(folder)
+    damaged = manifest.damaged(folder)
+    files = [
+        shard.model_dump(include={"file", "rows", "bytes", "sha256"})
+        | {"state": "damaged" if shard.file in damaged else "whole"}
+        for shard in manifest.shards
+    ]
+    details = {
+        "dataset": manifest.description["dataset"],
+        "files": files,
+        "rejected_rows": [note.model_dump() for note in manifest.rejected],
+        "excused_rows": [note.model_dump() for note in manifest.excused],
+    }
+    print_report(shard_report(folder, manifest) | details, as_json)
+    if damaged:
+        raise UserError(f"{', '.join(damaged)}: missing or damaged; `hot preprocess` mends that")
+
+
+@app.command()
+def jobs(job: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = False) -> None:
+    """List the shipped jobs, or print one in full to copy."""
+    if job is None:
+        titles = {
+            name: path.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
+            for name, path in shipped_jobs().items()
+        }
+        print_report(titles, as_json)
+        return
+    settings = load_job(job).model_dump(exclude={"name"})
+    if as_json:
+        print_report(settings, as_json)
+        return
+    from ruamel.yaml import YAML
+
+    lines = find_job(job).read_text(encoding="utf-8-sig", errors="replace").splitlines(True)
+    sys.stdout.writelines(line for line in lines if line.startswith("#"))
+    YAML().dump(settings, sys.stdout)
+
+
+def main() -> None:
+    try:
+        app()
+    except BrokenPipeError:  # As in `hot predict … | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, RunError, OSError) as error:
+        print(f"hot: {error}", file=sys.stderr)
+        sys.exit(error.exit_status if isinstance(error, RunError) else 2)

@@ -1,0 +1,56 @@
+"""Arguments and output that the commands share."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from pipeline.console import Console
+from pipeline.job_files import is_override, load_places
+from pipeline.settings import Places
+from preprocess.errors import UserError
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as workdir=out."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="models:/NAME/3, models:/NAME@ALIAS, a pulled folder or a checkpoint.",
+    ),
+]
+
+
+def console() -> Console:
+    return Console(sys.stderr)
+
+
+def split_arguments(arguments: list[str] | None) -> tuple[str | None, Places]:
+    """One optional argument among KEY=VALUE settings."""
+    plain = [argument for argument in arguments or [] if not is_override(argument)]
+    if len(plain) > 1:
+        raise UserError(f"{plain[1]!r} is not of the form KEY=VALUE")
+    return next(iter(plain), None), load_places(list(filter(is_override, arguments or [])))
+
+
+def print_report(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report))
+        return
+    width = max(map(len, report), default=0)
+    for key, value in report.items():
+        lines = [_as_text(item) for item in value] if isinstance(value, list) else [_as_text(value)]
+        for number, line in enumerate(lines):
+            print(f"{'' if number else key:{width}}  {line}")
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_as_text(item)}" for key, item in value.items() if item != [])
+    if isinstance(value, list):
+        return " ".join(map(_as_text, value))
+    return str(value) if isinstance(value, str | int | None) else f"{value:.4g}"

@@ -1,0 +1,64 @@
+"""Joins the Ray cluster that the environment names, or starts a private one on loopback."""
+
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from tempfile import TemporaryDirectory
+
+# Left alone, Ray reports usage, and it and gloo look for an address that others could reach.
+LOCAL_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "RAY_worker_niceness": "0",
+    "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
+    "RAY_AUTH_MODE": "token",
+}
+
+
+def is_local() -> bool:
+    return os.environ.get("RAY_ADDRESS", "local") in ("", "local")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Cluster:
+    """Connects on first use, so that a command with nothing to do starts no Ray."""
+
+    def __init__(self, min_cpus: int) -> None:
+        self._min_cpus = min_cpus
+        self.is_connected = False
+
+    def connect(self) -> None:
+        if self.is_connected:
+            return
+        if is_local():  # Before the import, which reads some of these.
+            for name, value in LOCAL_ENVIRONMENT.items():
+                os.environ.setdefault(name, value)
+            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        import ray
+
+        self.is_connected = True
+        # Ray puts the current folder first on its workers' path, where a user's own pipeline.py
+        # would hide ours. An empty folder hides nothing.
+        with chdir(self._empty.name):
+            if is_local():
+                cpus = max(usable_cores(), self._min_cpus)
+                ray.init(address="local", include_dashboard=False, num_cpus=cpus)
+            else:
+                ray.init()
+
+    @contextmanager
+    def session(self) -> Iterator["Cluster"]:
+        self._empty = TemporaryDirectory(prefix="hot-")
+        with self._empty:
+            try:
+                yield self
+            finally:
+                if self.is_connected:
+                    sys.modules["ray"].shutdown()

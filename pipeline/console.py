@@ -1,0 +1,65 @@
+"""Progress for the user on standard error, while the libraries' chatter goes to a log file."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+
+class Console:
+    def __init__(self, stream: TextIO, log: Path | None = None) -> None:
+        self.stream = stream
+        self.log = log
+
+    def say(self, message: str) -> None:
+        tqdm.write(message, file=self.stream)
+        self.stream.flush()
+
+    def bar(self, label: str, total: int | None, unit: str, **options: Any) -> Any:
+        # A job's log gets a new line now and then; a terminal gets a moving bar.
+        interval = 0.2 if self.stream.isatty() else 15
+        return tqdm(
+            desc=label,
+            total=total,
+            unit=unit,
+            file=self.stream,
+            mininterval=interval,
+            maxinterval=2 * interval,
+            smoothing=0.05,
+            dynamic_ncols=True,
+            **options,
+        )
+
+
+@contextmanager
+def chatter_to(log: Path) -> Iterator[Console]:
+    """Moves the descriptors themselves, since C++ code and child processes write to them too."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    _flush()
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    with log.open("ab") as file:
+        for descriptor in saved:
+            os.dup2(file.fileno(), descriptor)
+    try:
+        with os.fdopen(saved[2], "w", closefd=False, errors="backslashreplace") as stream:
+            yield Console(stream, log)
+    except Exception:
+        traceback.print_exc()
+        raise
+    finally:
+        try:
+            _flush()
+        finally:
+            for descriptor, copy in saved.items():
+                os.dup2(copy, descriptor)
+                os.close(copy)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()

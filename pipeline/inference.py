@@ -1,0 +1,100 @@
+"""`hot predict` and `hot evaluate`. They read weights and JSON, and run no code from a model."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.console import Console
+from pipeline.model_files import DESCRIPTION, StoredModel
+from pipeline.predictor import Predictor
+from pipeline.settings import Places
+from pipeline.training.ranks import Ranks
+from pipeline.training.scoring import gather_outputs, split_metrics
+from preprocess.errors import UserError
+from preprocess.reader import Split
+from preprocess.shards import MANIFEST, Manifest
+from preprocess.sources import Converted
+from preprocess.storage import Location, write_then_rename
+
+EVALUATION_ROWS = 256
+
+
+def open_model(reference: str, places: Places) -> StoredModel:
+    """A registry URI, a pulled folder, a checkpoint or a finished run's folder."""
+    if reference.startswith("models:"):
+        from pipeline import registry
+        from pipeline.mlflow_access import explained
+
+        with explained(places), registry.fetched(places, reference) as copy:
+            return _read_folder(Location.of(copy), reference)
+    return _read_folder(Location.of(reference), reference)
+
+
+def predict(model: StoredModel, table: Path, output: Path | None, console: Console) -> Any:
+    failed = 0
+
+    def on_rows(done: int, errors: int) -> None:
+        nonlocal failed
+        failed += errors
+        bar.update(done)
+
+    with console.bar("Predicting", None, "row", delay=2) as bar:
+        pieces = Predictor(model).predict_csv(table, console.say, on_rows)
+        if output is None:
+            sys.stdout.buffer.writelines(pieces)
+            sys.stdout.flush()
+        else:
+            write_then_rename(output, pieces)
+    if failed:
+        console.say(f"{failed:,} of {bar.n:,} rows have no prediction; see the column `error`.")
+    return {"output": str(output), "rows": {"predicted": bar.n - failed}, "rejected": failed}
+
+
+def evaluate(
+    stored: StoredModel, data: str | None, split: str, places: Places, console: Console
+) -> dict[str, Any]:
+    """Without `data`, on the shards that the model was trained on."""
+    task, model, rejected = stored.task, stored.build(), 0
+    if data is None:
+        data = str(Location.of(places.storage_uri) / "shards" / stored.origin["shards"])
+        if not (Location.of(data) / MANIFEST).is_file():
+            raise UserError(f"the model's shards are not at {data}; name the data to evaluate on")
+    parts = []
+    with console.bar("Evaluating", None, "row", delay=2) as bar:
+        for converted in _labelled(stored, data, split, places):
+            for note in converted.rejected:
+                console.say(f"Row {note.row} was rejected: {note.reason}")
+            rejected += len(converted.rejected)
+            for batch in converted.table.to_batches(EVALUATION_ROWS):
+                parts.append(gather_outputs(task, model, [pa.table(batch)], Ranks()))
+                bar.update(len(batch))
+    if not parts:
+        raise UserError(f"{data} has no row that can be evaluated")
+    outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    if not (metrics := split_metrics(task, split, outputs)):
+        raise UserError(f"the split {split!r} of {data} has no labels, so it cannot be evaluated")
+    return {"rows": {split: bar.n}, "rejected": rejected, "metrics": metrics}
+
+
+def _labelled(stored: StoredModel, data: str, split: str, places: Places) -> Iterator[Converted]:
+    folder = Location.of(data)
+    if not (folder.is_folder() and (folder / MANIFEST).is_file()):
+        return stored.task.labelled_rows(data, split)
+    manifest = Manifest.read(folder)
+    tables = Split.open(folder, manifest, split, Location.of(places.local / "cache")).tables
+    return (stored.task.adapt_rows(table, manifest) for table in tables)
+
+
+def _read_folder(folder: Location, name: str) -> StoredModel:
+    if folder.is_folder():
+        for place in (folder, folder / "artifacts" / "model", folder / "model"):
+            if (place / DESCRIPTION).is_file():
+                return StoredModel.read(place)
+    raise UserError(
+        f"{name} is not a model of this project; "
+        "give models:/NAME/VERSION, models:/NAME@ALIAS, a pulled folder or a checkpoint"
+    )

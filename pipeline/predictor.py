@@ -1,0 +1,57 @@
+"""Predictions from a stored model, for a DataFrame or a CSV file."""
+
+import csv
+import io
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline.model_files import StoredModel
+from preprocess.errors import UserError
+from preprocess.storage import Location
+from preprocess.tables import open_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+CHUNK_ROWS = 1024
+
+
+class Predictor:
+    def __init__(self, stored: StoredModel) -> None:
+        self.task = stored.task
+        self.predict_columns = self.task.predictor(stored.build())
+
+    @classmethod
+    def open(cls, folder: str) -> "Predictor":
+        return cls(StoredModel.read(Location.of(folder)))
+
+    def predict_frame(self, frame: "pd.DataFrame") -> "pd.DataFrame":
+        inputs = {
+            name: [cell if isinstance(cell, str) else None for cell in frame[name]]
+            for name in self.task.input_columns
+        }
+        numbers = {name: kind for name, kind in self.task.output_columns.items() if kind is float}
+        return frame.assign(**self.predict_columns(inputs)).astype(numbers)
+
+    def predict_csv(
+        self, path: Path, warn: Callable[[str], None], on_rows: Callable[[int, int], Any]
+    ) -> Iterator[bytes]:
+        """The output file, piece by piece. `on_rows` hears of rows done, and of those that failed."""
+        with open_table(path, self.task.input_columns) as table:
+            if taken := [name for name in self.task.output_columns if name in table.header]:
+                raise UserError(f"{path} already has a column {taken[0]!r}; rename or remove it")
+            if table.title_lines:
+                warn(f"{path}: the header is on line {table.title_lines + 1}; rows start below it")
+            yield _as_csv([[*table.header, *self.task.output_columns]])
+            for chunk in table.chunks(CHUNK_ROWS):
+                added = self.predict_columns(table.named_cells(chunk))
+                rows = zip(chunk, *added.values(), strict=True)
+                yield _as_csv([*cells, *new] for (_, cells), *new in rows)
+                on_rows(len(chunk), sum(error is not None for error in added["error"]))
+
+
+def _as_csv(rows: Iterable[list[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()

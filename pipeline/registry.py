@@ -1,0 +1,136 @@
+"""Model versions in MLflow's registry: adding, finding and fetching them."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+from pipeline.mlflow_access import mlflow, open_client
+from pipeline.settings import Places
+from preprocess.errors import UserError
+from preprocess.storage import Location
+
+if TYPE_CHECKING:
+    from pipeline.model_files import StoredModel
+
+# What prediction imports. MLflow adds itself.
+REQUIREMENTS = ["numpy", "ogb", "pandas", "pyarrow", "pydantic", "rdkit", "safetensors", "torch"]
+METRIC_TAG = "metrics."
+_CODE_ROOT = Path(__file__).parents[1]
+_CARRIED_CODE = [
+    "hot/*.py",
+    "preprocess/**/*.py",
+    "pipeline/tasks/**/*.py",
+    *(f"pipeline/{name}.py" for name in ("__init__", "model_files", "predictor", "settings")),
+]
+
+
+def version_uri(version: Any) -> str:
+    return f"models:/{version.name}/{version.version}"
+
+
+def register(
+    places: Places, model: "StoredModel", name: str, run_id: str, metrics: dict[str, float]
+) -> str:
+    """The URI of the version that holds this step of this run, which is added if need be."""
+    client = open_client(places, create=True)
+    step = str(model.origin["step"])
+    for version in client.search_model_versions(f"run_id = '{run_id}'"):
+        if version.name == name and version.tags.get("step") == step:
+            return version_uri(version)
+    logged = _log_model(model, run_id)
+    try:
+        client.create_registered_model(name)
+    except mlflow.MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+    tags = {key: value for key, value in model.origin.items() if key != "token"}
+    tags |= {METRIC_TAG + metric: value for metric, value in metrics.items()}
+    return version_uri(
+        client.create_model_version(
+            name, logged.model_uri, run_id, tags=tags, model_id=logged.model_id
+        )
+    )
+
+
+def find_version(places: Places, uri: str) -> Any:
+    match = re.fullmatch(r"(?:models:/)?([^/@]+)(?:/(\d+|latest)|@([\w-]+))?", uri)
+    if not match:
+        raise UserError(f"{uri} should be models:/NAME/VERSION or models:/NAME@ALIAS")
+    name, number, alias = match.groups()
+    client = open_client(places, create=False)
+    if alias:
+        return client.get_model_version_by_alias(name, alias)
+    if number in (None, "latest"):
+        latest = client.get_registered_model(name).latest_versions
+        number = max((int(version.version) for version in latest), default=1)
+    return client.get_model_version(name, str(number))
+
+
+def describe_version(version: Any, aliases: list[str]) -> dict[str, Any]:
+    tags = dict(sorted(version.tags.items()))
+    metrics = {key: tags.pop(key) for key in list(tags) if key.startswith(METRIC_TAG)}
+    return {
+        "model_uri": version_uri(version),
+        "aliases": aliases,
+        "run_id": version.run_id,
+        "metrics": {key.removeprefix(METRIC_TAG): float(text) for key, text in metrics.items()},
+        **tags,
+    }
+
+
+def list_versions(places: Places) -> list[dict[str, Any]]:
+    open_client(places, create=False)
+    aliases = {model.name: model.aliases for model in mlflow.search_registered_models()}
+    versions = sorted(mlflow.search_model_versions(), key=lambda v: (v.name, int(v.version)))
+    return [
+        describe_version(v, [a for a, n in aliases[v.name].items() if str(n) == str(v.version)])
+        for v in versions
+    ]
+
+
+@contextmanager
+def fetched(places: Places, uri: str, beside: Path | None = None) -> Iterator[Path]:
+    """The version's files, in a folder that is then deleted."""
+    exact = version_uri(find_version(places, uri))
+    with TemporaryDirectory(dir=beside, prefix=".hot-") as scratch:
+        folder = Path(scratch, "model")
+        folder.mkdir()
+        yield Path(mlflow.artifacts.download_artifacts(exact, dst_path=str(folder)))
+
+
+def pull(places: Places, uri: str, destination: Path) -> None:
+    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
+        raise UserError(f"{destination} exists and is not an empty folder")
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with fetched(places, uri, beside=destination.parent) as folder:
+        folder.replace(destination)
+
+
+def _log_model(model: "StoredModel", run_id: str) -> Any:
+    from mlflow.types import ColSpec, Schema
+
+    task, kinds = model.task, {float: "double", str: "string"}
+    inputs = [ColSpec("string", name) for name in task.input_columns]
+    outputs = [ColSpec(kinds[k], name, required=False) for name, k in task.output_columns.items()]
+    with TemporaryDirectory() as scratch, mlflow.start_run(run_id):
+        model.write(Location.of(scratch) / "model")
+        for file in (file for pattern in _CARRIED_CODE for file in _CODE_ROOT.glob(pattern)):
+            copy = Path(scratch, "code", file.relative_to(_CODE_ROOT))
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+        return mlflow.pyfunc.log_model(
+            name="model",
+            python_model=str(Path(__file__).with_name("pyfunc_model.py")),
+            artifacts={name: str(Path(scratch, name)) for name in ("model", "code")},
+            signature=mlflow.models.ModelSignature(Schema([*inputs]), Schema([*inputs, *outputs])),
+            # No index serves a local version such as `+cpu`.
+            pip_requirements=[
+                f"{package}=={metadata.version(package).partition('+')[0]}"
+                for package in REQUIREMENTS
+            ],
+        )

@@ -1,0 +1,80 @@
+"""A run: its name, which is a hash of what decides its result, and its folder in storage."""
+
+import uuid
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pipeline.settings import Job
+from preprocess.errors import UserError
+from preprocess.shards import Manifest
+from preprocess.storage import Location, fingerprint
+
+
+@dataclass(frozen=True)
+class Run:
+    job: Job
+    storage: Location
+    shards: Location
+    manifest: Manifest
+
+    def __post_init__(self) -> None:
+        for split in ("train", "valid"):
+            shards = self.manifest.shards_of(split)
+            if not self.manifest.rows.get(split):
+                raise UserError(f"the split {split!r} has no usable row; see `hot inspect`")
+            for target in self.manifest.statistics:
+                if not any(shard.labels[target].count for shard in shards):
+                    raise UserError(f"the split {split!r} has no label for {target!r}")
+
+    @cached_property
+    def name(self) -> str:
+        identity = self.job.identity(self.manifest.rows["train"])
+        return fingerprint([self.manifest.fingerprint, identity])
+
+    @property
+    def total_steps(self) -> int:
+        return self.job.train.total_steps(self.manifest.rows["train"])
+
+    @property
+    def folder(self) -> Location:
+        return self.storage / "runs" / self.name
+
+    @property
+    def checkpoints(self) -> Location:
+        return self.folder / "checkpoints"
+
+    @property
+    def journal(self) -> Location:
+        return self.folder / "metrics"
+
+    @property
+    def artifacts(self) -> Location:
+        return self.folder / "artifacts"
+
+    @property
+    def model(self) -> Location:
+        return self.folder / "model"
+
+    @property
+    def result_file(self) -> Location:
+        """Written last, so it marks the run as finished."""
+        return self.folder / "result.json"
+
+    def token(self) -> str:
+        """Tells this folder's run from one of the same name that was trained in other storage."""
+        file = self.folder / "run.json"
+        if not file.is_file():
+            identity = self.job.identity(self.manifest.rows["train"], with_defaults=True)
+            file.write_json({"token": uuid.uuid4().hex, "settings": identity})
+        return str(file.read_json()["token"])
+
+    def origin(self, step: int) -> dict[str, Any]:
+        return {
+            "job": self.job.name,
+            "run": self.name,
+            "token": self.token(),
+            "step": step,
+            "shards": self.manifest.fingerprint,
+            "dataset": self.manifest.description.get("dataset"),
+        }

@@ -1,0 +1,104 @@
+"""The seam for kinds of problem. A new one is a module here, and a line in `settings.TASKS`."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+
+from pipeline.settings import TASKS, Job
+from preprocess.errors import UserError
+from preprocess.graphs import Array
+from preprocess.shards import Manifest
+from preprocess.sources import Converted
+
+Outputs = dict[str, Array]  # name -> [rows, ...]
+Columns = dict[str, list[Any]]
+
+
+class Batch(Protocol):
+    @property
+    def count(self) -> int:
+        """How many terms the loss adds up."""
+
+    def to(self, device: torch.device) -> Self: ...
+
+
+B = TypeVar("B", bound=Batch)
+
+
+class Task(ABC, Generic[B]):
+    """`spec` is JSON. With the weights, it is all that a stored model holds."""
+
+    selection_metric: ClassVar[str]
+    lower_is_better: ClassVar[bool]
+    row_name: ClassVar[str]  # what a shard's row is, in the plural
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self.spec = spec
+
+    @classmethod
+    @abstractmethod
+    def specify(cls, job: Job, manifest: Manifest) -> dict[str, Any]:
+        """The spec for training this job on these shards."""
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """Called with a batch. Every batch, even an empty one, must reach every parameter."""
+
+    @abstractmethod
+    def collate(self, rows: pa.Table, model: nn.Module) -> B:
+        """Shard rows to a batch on the CPU, with every index that the model needs."""
+
+    @abstractmethod
+    def loss(self, output: Tensor, batch: B) -> Tensor:
+        """A sum of `batch.count` terms. The trainer divides."""
+
+    @abstractmethod
+    def outputs(self, output: Tensor, batch: B) -> Outputs:
+        """Values for each row, which the trainer gathers from all ranks before any metric."""
+
+    @abstractmethod
+    def metrics(self, outputs: Outputs) -> dict[str, float]:
+        """Empty if there are no labels."""
+
+    @abstractmethod
+    def finish(self, model: nn.Module, validation: Outputs) -> None:
+        """Runs once on the best weights. What it puts in buffers or in the spec is stored."""
+
+    @abstractmethod
+    def write_artifacts(self, split: str, outputs: Outputs, folder: Path) -> list[str]:
+        """Plots and files for a scored split. Returns remarks for the user."""
+
+    @property
+    @abstractmethod
+    def input_columns(self) -> list[str]:
+        """The text columns that prediction reads."""
+
+    @property
+    @abstractmethod
+    def output_columns(self) -> dict[str, type]:
+        """The columns that prediction adds. Their cells may be None."""
+
+    @abstractmethod
+    def predictor(self, model: nn.Module) -> Callable[[Columns], Columns]:
+        """From input to output columns. The function itself must import nothing of ours."""
+
+    @abstractmethod
+    def labelled_rows(self, path: str, split: str) -> Iterator[Converted]:
+        """A user's labelled data as shard rows, featurised as this model was trained."""
+
+    @abstractmethod
+    def adapt_rows(self, rows: pa.Table, manifest: Manifest) -> Converted:
+        """Rows of any shards as this model was trained to see them."""
+
+
+def task_class(name: str) -> type[Task[Any]]:
+    if name not in TASKS:
+        raise UserError(f"this release does not know the task {name!r}")
+    found: type[Task[Any]] = pkgutil.resolve_name(TASKS[name])
+    return found

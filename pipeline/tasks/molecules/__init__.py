@@ -1,0 +1,145 @@
+"""Regression on molecules, with the sparse kernel encoder and an L1 loss.
+
+Shape letters: G molecules, T targets.
+"""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+
+from pipeline.settings import Job, ModelSettings
+from pipeline.tasks import Columns, Outputs, Task
+from pipeline.tasks.molecules import reports
+from pipeline.tasks.molecules.model import MoleculeBatch, MoleculeModel, collate_molecules
+from preprocess.errors import UserError
+from preprocess.graphs import Array
+from preprocess.settings import FeaturiserSettings
+from preprocess.shards import Manifest
+from preprocess.sources import Converted
+
+ATOMS_PER_PREDICTION = 4096  # Bounds a batch's memory, whatever the molecules' sizes.
+_FEATURE_KEYS = ["featuriser", "featuriser_version", "atom_feature_sizes", "bond_feature_sizes"]
+
+
+class MoleculeRegression(Task[MoleculeBatch]):
+    selection_metric = "mae"
+    lower_is_better = True
+    row_name = "molecules"
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        super().__init__(spec)
+        self.targets = [target["name"] for target in spec["targets"]]
+        self.mean = np.array([target["mean"] for target in spec["targets"]], np.float32)
+        self.scale = np.array([target["scale"] for target in spec["targets"]], np.float32)
+        self.featuriser = FeaturiserSettings(**spec["featuriser"])
+
+    @classmethod
+    def specify(cls, job: Job, manifest: Manifest) -> dict[str, Any]:
+        return {
+            "architecture": job.model.model_dump(),
+            "targets": [
+                {"name": name, "mean": labels.mean, "scale": labels.std or 1.0}
+                for name, labels in manifest.statistics.items()
+            ],
+            "source": manifest.description["source"],
+            **{key: manifest.description[key] for key in _FEATURE_KEYS},
+        }
+
+    def build_model(self) -> nn.Module:
+        return MoleculeModel(
+            ModelSettings(**self.spec["architecture"]),
+            self.spec["atom_feature_sizes"],
+            self.spec["bond_feature_sizes"],
+            len(self.targets),
+        )
+
+    def collate(self, rows: pa.Table, model: nn.Module) -> MoleculeBatch:
+        assert isinstance(model, MoleculeModel)
+        batch = collate_molecules(rows, len(self.targets))
+        model.encoder.prepare(batch.structure)
+        return batch
+
+    def loss(self, output: Tensor, batch: MoleculeBatch) -> Tensor:
+        """`output` [G, T] is in standard deviations of the training labels."""
+        mean, scale = (torch.from_numpy(a).to(output.device) for a in (self.mean, self.scale))
+        errors = output.float() - ((batch.labels - mean) / scale).nan_to_num()
+        return (errors.abs() * ~batch.labels.isnan()).sum()
+
+    def outputs(self, output: Tensor, batch: MoleculeBatch) -> Outputs:
+        labels = batch.labels.cpu().numpy()
+        return {"row": batch.rows, "prediction": self._decode(output), "label": labels}
+
+    def metrics(self, outputs: Outputs) -> dict[str, float]:
+        return reports.metrics(self.targets, outputs)
+
+    def finish(self, model: nn.Module, validation: Outputs) -> None:
+        """Regression has nothing to calibrate."""
+
+    def write_artifacts(self, split: str, outputs: Outputs, folder: Path) -> list[str]:
+        reports.write_predictions(self._prediction_columns, outputs, folder / f"{split}.csv")
+        if not np.isnan(outputs["label"]).all():
+            reports.plot_parity(self.targets, split, outputs, folder / f"parity-{split}.png")
+        elif self.spec["source"] == "pcqm4m":
+            return reports.write_submission(split, outputs, folder)
+        return []
+
+    @property
+    def input_columns(self) -> list[str]:
+        return ["smiles"]
+
+    @property
+    def output_columns(self) -> dict[str, type]:
+        return {**dict.fromkeys(self._prediction_columns, float), "error": str}
+
+    def predictor(self, model: nn.Module) -> Callable[[Columns], Columns]:
+        from preprocess.molecules import featurise  # Training needs no RDKit.
+
+        @torch.inference_mode()
+        def predict(columns: Columns) -> Columns:
+            smiles = columns["smiles"]
+            molecules = featurise(smiles, self.featuriser)
+            values: list[list[float | None]] = [[None] * len(smiles) for _ in self.targets]
+            for start, stop in _cut_by_atoms(molecules.table):
+                output = model(self.collate(molecules.table[start:stop], model))
+                for column, numbers in zip(values, self._decode(output).T, strict=True):
+                    for position, number in zip(molecules.kept[start:stop], numbers, strict=True):
+                        column[position] = float(str(number))  # The digits that fp32 has.
+            errors = [molecules.errors.get(position) for position in range(len(smiles))]
+            return {**dict(zip(self._prediction_columns, values, strict=True)), "error": errors}
+
+        return predict
+
+    def labelled_rows(self, path: str, split: str) -> Iterator[Converted]:
+        from pipeline.tasks.molecules.labelled import read_labelled
+
+        return read_labelled(path, split, self.targets, self.featuriser)
+
+    def adapt_rows(self, rows: pa.Table, manifest: Manifest) -> Converted:
+        if (targets := manifest.description["targets"]) != self.targets:
+            raise UserError(f"the model predicts {self.targets}, but the shards hold {targets}")
+        if all(manifest.description.get(key) == self.spec[key] for key in _FEATURE_KEYS):
+            return Converted(rows, [], [])
+        from pipeline.tasks.molecules.labelled import featurise_again
+
+        return featurise_again(rows, self.featuriser)
+
+    @property
+    def _prediction_columns(self) -> list[str]:
+        several = len(self.targets) > 1
+        return [f"prediction_{target}" if several else "prediction" for target in self.targets]
+
+    def _decode(self, output: Tensor) -> Array:
+        """[G, T] in the labels' own units."""
+        decoded: Array = output.float().cpu().numpy() * self.scale + self.mean
+        return decoded
+
+
+def _cut_by_atoms(molecules: pa.Table) -> Iterator[tuple[int, int]]:
+    atoms = np.cumsum(molecules["nodes"].combine_chunks().value_lengths().to_numpy())
+    _, starts = np.unique(atoms // ATOMS_PER_PREDICTION, return_index=True)
+    return zip(starts, [*starts[1:], len(molecules)], strict=False)

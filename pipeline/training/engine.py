@@ -1,0 +1,106 @@
+"""The DeepSpeed engine, behind the few calls that the loop makes."""
+
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import utils as zero
+from torch import Tensor, nn
+
+from pipeline.settings import TrainSettings
+from pipeline.training.state import Snapshot
+
+# Otherwise the first use on a CPU compiles an extension, which takes a minute and a compiler.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+class DeepSpeedEngine:
+    """Needs torch's process group. Weights stay in fp32; bf16 is autocast."""
+
+    def __init__(
+        self, model: nn.Module, settings: TrainSettings, micro_batches: int, device: torch.device
+    ) -> None:
+        self.model, self.device = model.to(device).train(), device
+        self._is_partitioned = settings.zero_stage > 0
+        self._micro_batches = micro_batches
+        self._norm = torch.zeros(())
+        self._optimizer = torch.optim.AdamW(
+            model.parameters(), lr=0.0, weight_decay=settings.weight_decay, fused=True
+        )
+        bf16 = settings.precision == "bf16" or (
+            settings.precision == "auto" and device.type == "cuda"
+        )
+        config = {
+            "train_micro_batch_size_per_gpu": settings.micro_batch_size,  # nominal
+            "gradient_accumulation_steps": micro_batches,
+            "gradient_clipping": settings.clip,
+            "zero_optimization": {
+                "stage": settings.zero_stage,
+                # The default buckets take 2 GB each, far more than these models have.
+                "reduce_bucket_size": 2**24,
+                "allgather_bucket_size": 2**24,
+            },
+            "torch_autocast": {
+                "enabled": bf16,
+                "dtype": "bfloat16",
+                "lower_precision_safe_modules": [],  # Gradients are added up in fp32.
+            },
+            "timers": {"throughput": {"enabled": False}},  # It would wait for the GPU.
+        }
+        self._engine, *_ = deepspeed.initialize(
+            model=model, optimizer=self._optimizer, config=config
+        )
+
+    def forward(self, batch: Any) -> Tensor:
+        output: Tensor = self._engine(batch)
+        return output
+
+    def learn(self, loss: Tensor, rate: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+        # DeepSpeed averages over ranks and micro-batches, and the loop wants their sum.
+        self._engine.backward(loss * (self._micro_batches * self._engine.world_size))
+        if not self._is_partitioned and self._engine.is_gradient_accumulation_boundary():
+            gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+            self._norm = nn.utils.get_total_norm(gradients)
+        self._engine.step()
+
+    def gradient_norm(self) -> float:
+        return float(self._engine.get_global_grad_norm() if self._is_partitioned else self._norm)
+
+    def snapshot(self) -> Snapshot:
+        """Every rank must call this."""
+        weights = dict(self.model.state_dict())
+        example = next(iter(self._optimizer.state.values()))
+        optimizer = {key: value for key, value in example.items() if value.ndim == 0}
+        keys = [key for key in example if key not in optimizer]
+        for name, parameter in self.model.named_parameters():
+            if self._is_partitioned:
+                weights[name] = zero.safe_get_full_fp32_param(parameter)
+            for key in keys:
+                optimizer[f"{name}/{key}"] = (
+                    zero.safe_get_full_optimizer_state(parameter, key)
+                    if self._is_partitioned
+                    else self._optimizer.state[parameter][key]
+                )
+        return Snapshot(_copies(weights), _copies(optimizer))
+
+    def restore_optimizer(self, state: dict[str, Tensor], empty_batch: Any) -> None:
+        """Every rank must call this. The weights are loaded before the engine is built."""
+        # The optimizer has no state to set until it has stepped; a rate of 0 moves no weight.
+        for _ in range(self._micro_batches):
+            self.learn(self.forward(empty_batch).sum(), rate=0.0)
+        parameters = dict(self.model.named_parameters())
+        for path, value in state.items():
+            name, _, key = path.rpartition("/")
+            if not name:
+                for held in self._optimizer.state.values():
+                    held[key].copy_(value)
+            elif self._is_partitioned:
+                zero.safe_set_full_optimizer_state(parameters[name], value.to(self.device), key)
+            else:
+                self._optimizer.state[parameters[name]][key].copy_(value)
+
+
+def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}

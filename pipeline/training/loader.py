@@ -1,0 +1,62 @@
+"""Which rows a worker sees at each step: a pure function of the seed, the step and the shards."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.settings import TrainSettings
+from pipeline.training.ranks import Ranks
+from pipeline.training.seeds import derive_seed
+from preprocess.graphs import Array
+from preprocess.reader import Split
+
+
+@dataclass(frozen=True)
+class Loader:
+    split: Split
+    settings: TrainSettings
+    seed: int
+    ranks: Ranks
+
+    @property
+    def micro_batches(self) -> int:
+        """The same on every rank and at every step; some may be empty."""
+        return math.ceil(self._share / self.settings.micro_batch_size)
+
+    def position(self, step: int) -> tuple[int, int]:
+        """The epoch, and the rows done in it, after `step` steps."""
+        epoch, batch = divmod(step, self.settings.steps_per_epoch(len(self.split)))
+        return epoch, batch * self.settings.batch_size
+
+    def global_batch(self, step: int) -> Array:
+        epoch, start = self.position(step)
+        order = _shuffled(len(self.split), derive_seed(self.seed, "order", epoch))
+        return order[start : start + self.settings.batch_size]
+
+    def rows_at(self, step: int) -> list[pa.Table]:
+        """This rank's micro-batches of the step that follows `step` finished ones."""
+        mine = np.array_split(self.global_batch(step), self.ranks.size)[self.ranks.rank]
+        return [self.split.take(part) for part in np.array_split(mine, self.micro_batches)]
+
+    def rows_in_order(self) -> Iterator[pa.Table]:
+        """This rank's run of the whole split, in as many batches as every other rank has."""
+        total, size = len(self.split), min(self._share, self.settings.micro_batch_size)
+        batches = max(1, math.ceil(total / (size * self.ranks.size)))
+        mine = np.array_split(np.arange(total), self.ranks.size)[self.ranks.rank]
+        return map(self.split.take, np.array_split(mine, batches))
+
+    @property
+    def _share(self) -> int:
+        return math.ceil(self.settings.batch_size / self.ranks.size)
+
+
+@lru_cache(maxsize=1)
+def _shuffled(count: int, seed: int) -> Array:
+    # RandomState, because NumPy promises that its stream will never change.
+    order = np.arange(count, dtype=np.min_scalar_type(count))
+    np.random.RandomState(seed).shuffle(order)
+    return order

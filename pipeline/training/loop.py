@@ -1,0 +1,144 @@
+"""The training loop: a plain function of a task, loaders, an engine and a reporter."""
+
+import math
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from hot import seed_projections
+from pipeline.settings import Recipe
+from pipeline.tasks import Task
+from pipeline.training.loader import Loader
+from pipeline.training.ranks import Ranks
+from pipeline.training.scoring import gather_outputs, split_metrics
+from pipeline.training.seeds import derive_seed
+from pipeline.training.state import Progress, Snapshot
+
+Ending = Literal["finished", "stopped", "not finite"]
+
+
+class Engine(Protocol):
+    model: nn.Module
+    device: torch.device
+
+    def forward(self, batch: Any) -> Tensor: ...
+
+    def learn(self, loss: Tensor, rate: float) -> None:
+        """Adds one micro-batch's gradient to the sum over all ranks, and steps after the last."""
+
+    def gradient_norm(self) -> float:
+        """Of the latest step, before clipping."""
+
+    def snapshot(self) -> Snapshot: ...
+
+
+class Reporter(Protocol):
+    """Every rank makes the same calls. A wish on any rank holds for all."""
+
+    def advance(self, step: int) -> None: ...
+
+    def record(self, step: int, metrics: dict[str, float]) -> None: ...
+
+    def checkpoint(self, progress: Progress, snapshot: Snapshot) -> None: ...
+
+    def wants_checkpoint(self) -> bool: ...
+
+    def wants_stop(self) -> bool: ...
+
+
+def learning_rate(recipe: Recipe, step: int, total: int) -> float:
+    """Linear warm-up, then linear decay. Steps count from 1, and none has a rate of zero."""
+    warmup = max(1, round(recipe.warmup * total))
+    return recipe.rate * min(step / warmup, (total - step + 1) / (total - warmup + 1))
+
+
+def train(
+    task: Task[Any],
+    loader: Loader,
+    validation: Loader,
+    engine: Engine,
+    reporter: Reporter,
+    progress: Progress,
+) -> tuple[Ending, Progress]:
+    """Goes on from `progress`. All ranks return the same."""
+    settings, ranks, rows = loader.settings, loader.ranks, len(loader.split)
+    total = settings.total_steps(rows)
+    validate_every = settings.validate_every or settings.steps_per_epoch(rows)
+    window = _Window()
+    for step in range(progress.step + 1, total + 1):
+        batches = [task.collate(part, engine.model) for part in loader.rows_at(step - 1)]
+        count, stop, save = ranks.add(
+            sum(batch.count for batch in batches),
+            reporter.wants_stop(),
+            reporter.wants_checkpoint(),
+        )
+        rate = learning_rate(settings, step, total)
+        seed_projections(engine.model, derive_seed(loader.seed, "projection", step))
+        torch.manual_seed(derive_seed(loader.seed, "dropout", step, ranks.rank))
+        for batch in (batch.to(engine.device) for batch in batches):
+            loss = task.loss(engine.forward(batch), batch)
+            engine.learn(loss / max(count, 1), rate)
+            window.loss = window.loss + loss.detach()
+        window.count += count
+        window.rows += len(loader.global_batch(step - 1))
+        progress = replace(progress, step=step)
+        reporter.advance(step)
+
+        validate = step % validate_every == 0 or step == total
+        save = stop or save or step % settings.checkpoint_every == 0 or step == total
+        if not (validate or save or step % settings.log_every == 0):
+            continue
+        metrics = window.metrics(ranks, task.row_name)
+        metrics |= {"learning_rate": rate, "gradient_norm": engine.gradient_norm()}
+        if validate:
+            metrics |= _validate(task, validation, engine)
+        if not all(map(math.isfinite, metrics.values())):
+            return "not finite", progress
+        reporter.record(step, metrics)
+        if validate and _improves(task, value := metrics[_selection(task)], progress):
+            progress, save = replace(progress, best_step=step, best_value=value), True
+        if save:
+            if not (snapshot := engine.snapshot()).is_finite():
+                return "not finite", progress
+            reporter.checkpoint(progress, snapshot)
+        if stop and step < total:
+            return "stopped", progress
+        window = _Window()
+    return "finished", progress
+
+
+@dataclass
+class _Window:
+    """The steps since metrics were last read. The loss stays on its device until then."""
+
+    loss: Tensor | float = 0.0
+    count: float = 0
+    rows: int = 0
+    start: float = field(default_factory=time.perf_counter)
+
+    def metrics(self, ranks: Ranks, row_name: str) -> dict[str, float]:
+        (loss,) = ranks.add(float(self.loss))
+        return {
+            "loss": loss / max(self.count, 1),
+            f"{row_name}_per_second": self.rows / (time.perf_counter() - self.start),
+        }
+
+
+def _validate(task: Task[Any], loader: Loader, engine: Engine) -> dict[str, float]:
+    engine.model.eval()
+    tables = loader.rows_in_order()
+    outputs = gather_outputs(task, engine.model, tables, loader.ranks, engine.forward)
+    engine.model.train()
+    return split_metrics(task, "valid", outputs)
+
+
+def _selection(task: Task[Any]) -> str:
+    return f"valid_{task.selection_metric}"
+
+
+def _improves(task: Task[Any], value: float, progress: Progress) -> bool:
+    best = progress.best_value
+    return best is None or (value < best if task.lower_is_better else value > best)

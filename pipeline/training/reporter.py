@@ -1,0 +1,77 @@
+"""The reporter of a real run: metrics and checkpoints go to storage, news goes to the driver."""
+
+import time
+from typing import Any, Protocol
+
+from pipeline.journal import JournalWriter
+from pipeline.model_files import StoredModel
+from pipeline.runs import Run
+from pipeline.tasks import Task
+from pipeline.training.checkpoints import Checkpoints
+from pipeline.training.loader import Loader
+from pipeline.training.state import Progress, Snapshot
+
+JOURNAL_SECONDS = 20
+
+
+class Driver(Protocol):
+    """A worker's line to whoever started it."""
+
+    def say(self, message: str) -> None: ...
+
+    def show(self, step: int, metrics: dict[str, float]) -> None:
+        """Called at every step, so it must not wait."""
+
+    def wants_stop(self) -> bool: ...
+
+
+class StorageReporter:
+    """Only the first rank writes."""
+
+    def __init__(
+        self, run: Run, task: Task[Any], loader: Loader, driver: Driver, resumed: Progress
+    ) -> None:
+        self._run, self._task, self._loader, self._driver = run, task, loader, driver
+        self._journal = JournalWriter(run.journal) if loader.ranks.is_first else None
+        self._metrics: dict[str, float] = {}
+        self._flushed_at = time.monotonic()
+        self.saved = resumed
+
+    def advance(self, step: int) -> None:
+        if self._journal:
+            self._driver.show(step, self._metrics)
+
+    def record(self, step: int, metrics: dict[str, float]) -> None:
+        if self._journal:
+            self._metrics |= metrics
+            self._journal.add(step, metrics)
+            if time.monotonic() - self._flushed_at > JOURNAL_SECONDS:
+                self.flush()
+
+    def flush(self) -> None:
+        if self._journal:
+            self._journal.flush()
+            self._flushed_at = time.monotonic()
+
+    def checkpoint(self, progress: Progress, snapshot: Snapshot) -> None:
+        if self._journal:
+            self.flush()  # First, since steps before a checkpoint are never replayed.
+            run, checkpoints = self._run, Checkpoints(self._run.checkpoints)
+            model = StoredModel(
+                run.job.task, self._task, snapshot.weights, run.origin(progress.step)
+            )
+            epoch, position = self._loader.position(progress.step)
+            recipe = run.job.train.model_dump(include={"optimizer", "rate", "warmup"})
+            context = {
+                "schedule": recipe | {"steps": run.total_steps},
+                "loader": {"shards": run.manifest.fingerprint, "epoch": epoch, "row": position},
+            }
+            checkpoints.write(progress, model, snapshot, context)
+            checkpoints.keep_only(progress, self.saved)
+        self.saved = progress
+
+    def wants_checkpoint(self) -> bool:
+        return False
+
+    def wants_stop(self) -> bool:
+        return self._driver.wants_stop()

@@ -1,0 +1,102 @@
+"""One worker's part of a run: resume, train, then score the best weights and store them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from pipeline.errors import RunError
+from pipeline.journal import new_record
+from pipeline.model_files import StoredModel
+from pipeline.runs import Run
+from pipeline.tasks import task_class
+from pipeline.training.checkpoints import Checkpoints
+from pipeline.training.engine import DeepSpeedEngine
+from pipeline.training.loader import Loader
+from pipeline.training.loop import train
+from pipeline.training.ranks import Ranks
+from pipeline.training.reporter import Driver, StorageReporter
+from pipeline.training.scoring import gather_outputs, split_metrics
+from pipeline.training.seeds import derive_seed
+from pipeline.training.state import Progress
+from preprocess.reader import Split
+from preprocess.storage import Location
+
+
+def work(run: Run, ranks: Ranks, device: torch.device, driver: Driver) -> None:
+    """Needs torch's process group. Unless the driver stops it, it ends by writing the result."""
+    job, checkpoints = run.job, Checkpoints(run.checkpoints)
+
+    def open_loader(split: str) -> Loader:
+        rows = Split.open(run.shards, run.manifest, split, Location.of(job.local / "cache"))
+        return Loader(rows, job.train, job.seed, ranks)
+
+    loaders = {split: open_loader(split) for split in run.manifest.rows}
+    loader = loaders["train"]
+    kind = task_class(job.task)
+    task = kind(kind.specify(job, run.manifest))
+    torch.manual_seed(derive_seed(job.seed, "weights"))
+    model = task.build_model()
+
+    start = ranks.gather(checkpoints.newest(driver.say) if ranks.is_first else Progress())[0]
+    resumed = checkpoints.read(start.step) if start.step else None
+    if resumed:
+        model.load_state_dict(resumed.weights)
+    engine = DeepSpeedEngine(model, job.train, loader.micro_batches, device)
+    if resumed:
+        empty_batch = task.collate(loader.split.tables[0][:0], model).to(device)
+        engine.restore_optimizer(resumed.optimizer, empty_batch)
+        if ranks.is_first:
+            driver.say(f"Resuming from step {start.step:,}.")
+    del resumed
+
+    reporter = StorageReporter(run, task, loader, driver, start)
+    reporter.advance(start.step)
+    ending, progress = train(task, loader, loaders["valid"], engine, reporter, start)
+    reporter.flush()
+    ranks.add(0)  # The others wait here until the first rank has written everything.
+    if ending == "not finite":
+        raise RunError(_not_finite_message(progress, reporter.saved, checkpoints.at))
+    if ending == "finished":
+        del loaders["train"]
+        _finish(run, loaders, progress, start, device)
+
+
+def _finish(
+    run: Run, loaders: dict[str, Loader], end: Progress, start: Progress, device: torch.device
+) -> None:
+    assert end.best_step is not None  # The last step is always validated.
+    best = StoredModel.read(Checkpoints(run.checkpoints).at(end.best_step))
+    task, model, ranks = best.task, best.build().to(device), loaders["valid"].ranks
+
+    def score(split: str) -> Any:
+        return gather_outputs(task, model, loaders[split].rows_in_order(), ranks)
+
+    task.finish(model, score("valid"))
+    outputs = {split: score(split) for split in loaders}
+    if not ranks.is_first:
+        return
+    metrics: dict[str, float] = {}
+    remarks: list[str] = []
+    with TemporaryDirectory() as folder:
+        for split, scored in outputs.items():
+            metrics |= split_metrics(task, split, scored)
+            remarks += task.write_artifacts(split, scored, Path(folder))
+        for file in Path(folder).iterdir():
+            (run.artifacts / file.name).write(file.read_bytes())
+    replace(best, weights=model.cpu().state_dict()).write(run.model)
+    result = new_record(end.best_step, metrics)
+    run.result_file.write_json({**result, "resumed_from_step": start.step, "remarks": remarks})
+
+
+def _not_finite_message(end: Progress, saved: Progress, place: Callable[[int], Location]) -> str:
+    kept = (
+        f"The last good checkpoint is {place(saved.step)}" if saved.step else "It has no checkpoint"
+    )
+    return (
+        f"the loss or the weights were not finite at step {end.step:,}, so the run stopped; "
+        f"try a lower train.rate.\n{kept}."
+    )
