@@ -6,15 +6,15 @@ data:
 model:
   layers: 4
   width: 64
-  attention_width: 32
-  heads: 4
+  attention_width: 16
+  heads: 2
   readout_width: 64
   readout_heads: 8
   dropout: 0.0
 train:
   workers: 2
   gpu: false
-  epochs: 20
+  epochs: 15
   batch_size: 64
   rate: 1.5e-3
   log_every: 20

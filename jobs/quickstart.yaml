@@ -13,7 +13,7 @@ model:
 train:
   workers: 2
   gpu: false
-  epochs: 10
+  epochs: 8
   batch_size: 64
   rate: 2.0e-3
   log_every: 10

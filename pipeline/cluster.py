@@ -15,6 +15,7 @@ LOCAL_ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_worker_niceness": "0",
     "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_AUTH_MODE": "token",
 }
 

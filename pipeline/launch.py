@@ -9,27 +9,11 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from pipeline import cluster
 from pipeline.console import Console
 from pipeline.errors import Interrupted, RunError
+from pipeline.placement import place_workers
 from pipeline.runs import Run
-from pipeline.settings import TrainSettings
-from pipeline.supervisor import NEWS_SECONDS, News, Placement, Supervisor
-from preprocess.errors import UserError
-
-
-def place_workers(settings: TrainSettings) -> Placement:
-    """Asks Ray, not torch: the driver often sits on a node that has no GPU."""
-    gpus = int(ray.cluster_resources().get("GPU", 0))
-    gpu = gpus > 0 if settings.gpu == "auto" else settings.gpu
-    if not cluster.is_local():
-        return Placement(gpu, threads=1)
-    if gpu and gpus < settings.workers:
-        raise UserError(
-            f"train.workers={settings.workers} needs as many GPUs, and this machine has {gpus}; "
-            "set fewer workers, or train.gpu=false"
-        )
-    return Placement(gpu, threads=max(1, cluster.usable_cores() // settings.workers))
+from pipeline.supervisor import NEWS_SECONDS, News, Supervisor
 
 
 def train_on_ray(run: Run, console: Console, meanwhile: Callable[[], None]) -> None:

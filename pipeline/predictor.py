@@ -37,7 +37,7 @@ class Predictor:
     def predict_csv(
         self, path: Path, warn: Callable[[str], None], on_rows: Callable[[int, int], Any]
     ) -> Iterator[bytes]:
-        """The output file, piece by piece. `on_rows` hears of rows done, and of those that failed."""
+        """The output file, piece by piece. `on_rows` hears of rows done and rows failed."""
         with open_table(path, self.task.input_columns) as table:
             if taken := [name for name in self.task.output_columns if name in table.header]:
                 raise UserError(f"{path} already has a column {taken[0]!r}; rename or remove it")

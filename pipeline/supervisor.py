@@ -5,7 +5,6 @@ to answer signals and to end the workers at any time.
 """
 
 import errno
-import os
 import time
 import uuid
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from typing import Any
 import ray
 
 from pipeline.errors import RunError
+from pipeline.placement import Placement
 from pipeline.runs import Run
 from preprocess.errors import UserError
 
@@ -28,12 +28,6 @@ class News:
     error: Exception | None = None  # one that a restart would only repeat
 
 
-@dataclass(frozen=True)
-class Placement:
-    gpu: bool
-    threads: int  # for each worker
-
-
 class Supervisor:
     def __init__(self) -> None:
         self._news = News()
@@ -41,21 +35,24 @@ class Supervisor:
 
     def fit(self, run: Run, placement: Placement) -> None:
         from ray.train import FailureConfig, RunConfig, ScalingConfig
-        from ray.train.torch import TorchConfig, TorchTrainer
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+        from pipeline.process_group import WORKER_ENVIRONMENT, SharedGpus
 
         settings, supervisor = run.job.train, ray.get_runtime_context().current_actor
         # Checkpoints are the only record of progress, so Ray Train's own folder is scratch.
         scratch = run.folder / "ray"
         scratch.delete()
-        TorchTrainer(
+        DataParallelTrainer(
             lambda: _work(run, placement, supervisor),
-            torch_config=TorchConfig(timeout_s=settings.collective_timeout),
+            backend_config=SharedGpus(),
             scaling_config=ScalingConfig(num_workers=settings.workers, use_gpu=placement.gpu),
             run_config=RunConfig(
                 name=uuid.uuid4().hex,
                 storage_path=scratch.path,
                 storage_filesystem=scratch.filesystem,
                 failure_config=FailureConfig(max_failures=settings.max_restarts),
+                worker_runtime_env={"env_vars": WORKER_ENVIRONMENT},
             ),
         ).fit()
         scratch.delete()
@@ -99,26 +96,15 @@ class _LineToDriver:
 
 
 def _work(run: Run, placement: Placement, supervisor: Any) -> None:
+    from pipeline.process_group import process_group
+
     try:
-        # Before DeepSpeed is imported: it would take any GPU that it finds.
-        os.environ["DS_ACCELERATOR"] = "cuda" if placement.gpu else "cpu"
-        import torch
-        from ray.train.torch import get_device
+        with process_group(placement, run.job.train.collective_timeout) as device:
+            from pipeline.training.ranks import Ranks
+            from pipeline.training.worker import work
 
-        if placement.gpu and not torch.cuda.is_available():
-            raise UserError(
-                "Ray gave a worker a GPU that its torch cannot use; "
-                "install a CUDA build of torch there, or set train.gpu=false"
-            )
-        from pipeline.training.ranks import Ranks
-        from pipeline.training.worker import work
-
-        device = get_device()
-        if placement.gpu:  # DeepSpeed takes this as the index of its device.
-            os.environ["LOCAL_RANK"] = str(device.index)
-        torch.set_num_threads(placement.threads)
-        ranks = Ranks.join(run.job.train.collective_timeout)
-        work(run, ranks, device, _LineToDriver(supervisor))
+            ranks = Ranks.join(run.job.train.collective_timeout)
+            work(run, ranks, device, _LineToDriver(supervisor))
     except (UserError, RunError, OSError) as error:
         if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise

@@ -1,0 +1,81 @@
+"""Joins Ray Train's workers into torch's process group: NCCL on GPUs, gloo on the CPU.
+
+Ray's own `TorchTrainer` always meets through torch's TCP store, which listens on every interface
+and asks the name server about each peer. On one machine the workers meet in a file instead.
+"""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+import ray.train
+from ray.train.backend import Backend, BackendConfig
+from ray.train.collective import broadcast_from_rank_zero
+
+from pipeline.placement import Placement
+from preprocess.errors import UserError
+
+if TYPE_CHECKING:
+    import torch
+
+# glibc would return each large tensor to the system, and fault its pages in again at the next step.
+WORKER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+
+
+class _SharedGpusBackend(Backend):
+    share_cuda_visible_devices = True  # NCCL needs to see a node's other GPUs.
+
+
+class SharedGpus(BackendConfig):
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _SharedGpusBackend
+
+
+@contextmanager
+def process_group(placement: Placement, timeout_seconds: int) -> Iterator["torch.device"]:
+    """Gives this worker's device. Import DeepSpeed only inside, where it is told of the device."""
+    import torch
+
+    device = torch.device("cpu")
+    if placement.gpu:
+        if not torch.cuda.is_available():
+            raise UserError(
+                "Ray gave a worker a GPU that its torch cannot use; "
+                "install a CUDA build of torch there, or set train.gpu=false"
+            )
+        from ray.train.torch import get_device
+
+        device = get_device()
+        torch.cuda.set_device(device)
+    torch.set_num_threads(placement.threads)
+    context = ray.train.get_context()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    os.environ.update(
+        DS_ACCELERATOR=device.type,
+        RANK=str(rank),
+        WORLD_SIZE=str(size),
+        # DeepSpeed takes this as the index of its GPU.
+        LOCAL_RANK=str(device.index if placement.gpu else context.get_local_rank()),
+    )
+    with TemporaryDirectory(prefix="hot-") as folder:
+        meeting_point = f"file://{folder}/store" if placement.one_machine else _free_address()
+        torch.distributed.init_process_group(
+            "nccl" if placement.gpu else "gloo",
+            init_method=broadcast_from_rank_zero(meeting_point),
+            timeout=timedelta(seconds=timeout_seconds),
+            world_size=size,
+            rank=rank,
+        )
+        yield device
+
+
+def _free_address() -> str:
+    host = ray.util.get_node_ip_address()
+    with socket.socket() as probe:
+        probe.bind((host, 0))
+        return f"tcp://{host}:{probe.getsockname()[1]}"

@@ -1,0 +1,84 @@
+"""The loop's engine and reporter at their plainest: torch alone, and lists."""
+
+import copy
+
+import torch
+
+from pipeline.tasks import task_class
+from pipeline.training.loader import Loader
+from pipeline.training.loop import train
+from pipeline.training.ranks import Ranks
+from pipeline.training.seeds import derive_seed
+from pipeline.training.state import Progress, Snapshot
+from preprocess.reader import Split
+
+
+class PlainEngine:
+    device = torch.device("cpu")
+
+    def __init__(self, model, settings, micro_batches):
+        self.model, self.clip, self.micro_batches, self.calls = (
+            model,
+            settings.clip,
+            micro_batches,
+            0,
+        )
+        self.optimizer = torch.optim.AdamW(model.parameters(), weight_decay=settings.weight_decay)
+
+    def forward(self, batch):
+        return self.model(batch)
+
+    def learn(self, loss, rate):
+        loss.backward()
+        self.calls += 1
+        if self.calls % self.micro_batches == 0:
+            self.norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.clip)
+            self.optimizer.param_groups[0]["lr"] = rate
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    def gradient_norm(self):
+        return float(self.norm)
+
+    def snapshot(self):
+        return Snapshot(copy.deepcopy(self.model.state_dict()), {})
+
+
+class ListReporter:
+    def __init__(self, stop_after=None):
+        self.step, self.stop_after, self.records, self.checkpoints = 0, stop_after, {}, {}
+
+    def advance(self, step):
+        self.step = step
+
+    def record(self, step, metrics):
+        self.records[step] = metrics
+
+    def checkpoint(self, progress, snapshot):
+        self.checkpoints[progress.step] = snapshot
+
+    def wants_checkpoint(self):
+        return False
+
+    def wants_stop(self):
+        return self.step == self.stop_after
+
+
+def loader_of(run, split="train", ranks=Ranks()):  # noqa: B008
+    rows = Split.open(run.shards, run.manifest, split, run.storage)
+    return Loader(rows, run.job.train, run.job.seed, ranks)
+
+
+def task_and_model(run):
+    kind = task_class(run.job.task)
+    task = kind(kind.specify(run.job, run.manifest))
+    torch.manual_seed(derive_seed(run.job.seed, "weights"))
+    return task, task.build_model()
+
+
+def train_plainly(run, reporter=None):
+    task, model = task_and_model(run)
+    loader, reporter = loader_of(run), reporter or ListReporter()
+    engine = PlainEngine(model, run.job.train, loader.micro_batches)
+    ending, progress = train(task, loader, loader_of(run, "valid"), engine, reporter, Progress())
+    return ending, progress, reporter

@@ -1,0 +1,105 @@
+"""DeepSpeed at each ZeRO stage on one, two and three workers, against plain torch."""
+
+from itertools import product
+
+import pytest
+from torch.testing import assert_close
+
+from pipeline.journal import read_pages
+from pipeline.training.checkpoints import Checkpoints
+from tests.pipeline.plain import train_plainly
+from tests.pipeline.ranks import run_on_ranks
+from tests.support import small_pcqm, small_run, write_pcqm
+
+pytestmark = pytest.mark.cluster
+STAGES, STEPS = range(4), 8  # Step 6 is an epoch's last, and has one row.
+# Adam turns a gradient that is all rounding error into a step of some hundredths of the rate.
+ROUNDING = {"atol": 3e-4, "rtol": 0}
+
+
+def last(run):
+    return Checkpoints(run.checkpoints).read(run.total_steps)
+
+
+def history(run, metric):
+    return [record["metrics"][metric] for page in read_pages(run.journal, 0) for record in page]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    data = small_pcqm(tmp_path_factory.mktemp("data"), valid=2)  # Fewer rows than three workers.
+    rows = [("C", 1), ("[Na+].[Cl-]", 2), ("CCO", 3), ("CC(C)(C)" * 8, 4), ("C", 1), ("N", "")]
+    splits = {"train": range(4), "valid": [4], "test": [5]}
+    salts = write_pcqm(tmp_path_factory.mktemp("salts"), rows, splits)
+
+    def new(stage, *overrides, workdir=None, data=data):
+        common = [f"train.steps={STEPS}", "train.log_every=1", "train.clip=1"]
+        workdir = workdir or tmp_path_factory.mktemp("work")
+        return small_run(data, workdir, *common, f"train.zero_stage={stage}", *overrides)
+
+    runs, plans = {"plain": new(0)}, {1: [], 2: [], 3: []}
+
+    def plan(key, size, run, stop_after=None):
+        runs[key] = run
+        plans[size].append((run, stop_after))
+
+    for size, stage in product(plans, STAGES):
+        plan(("whole", size, stage), size, new(stage, "train.micro_batch_size=3"))
+    for stage in STAGES:
+        plan(("dropout", stage), 2, new(stage, "model.dropout=0.2"))
+        plan(("resumed", stage), 2, new(stage, "model.dropout=0.2"), stop_after=3)
+        plan(("resumed", stage), 2, runs["resumed", stage])
+        plan(("moved", stage), 2, new(stage), stop_after=3)
+        workdir = runs["moved", stage].job.workdir
+        plan(("moved", stage), 3, new((stage + 1) % 4, workdir=workdir))
+        plan(("bf16", stage), 2, new(stage, "train.precision=bf16"))
+        plan(("salts", stage), 2, new(stage, "train.batch_size=3", data=salts))
+    for size, planned in plans.items():
+        run_on_ranks(size, *planned)
+    return runs
+
+
+@pytest.fixture(scope="module")
+def plain(runs):
+    return train_plainly(runs["plain"])[2]
+
+
+@pytest.mark.parametrize(("size", "stage"), list(product([1, 2, 3], STAGES)))
+def test_workers_and_stages_give_the_same_weights(runs, plain, size, stage):
+    run = runs["whole", size, stage]
+    assert_close(last(run).weights, plain.checkpoints[STEPS].weights, **ROUNDING)
+    for metric in ("loss", "gradient_norm"):
+        expected = [record[metric] for record in plain.records.values()]
+        assert history(run, metric) == pytest.approx(expected, rel=1e-3)
+    assert len((run.artifacts / "valid.csv").read().splitlines()) == 1 + 2
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_resuming_is_bit_equal_with_dropout_and_across_an_epochs_end(runs, stage):
+    resumed, unbroken = runs["resumed", stage], runs["dropout", stage]
+    assert resumed.result_file.read_json()["resumed_from_step"] == 4
+    assert_close(vars(last(resumed)), vars(last(unbroken)), atol=0, rtol=0)
+    assert history(resumed, "loss") == history(unbroken, "loss")
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_checkpoint_opens_at_another_size_and_stage(runs, plain, stage):
+    assert runs["moved", stage].result_file.read_json()["resumed_from_step"] == 4
+    assert_close(last(runs["moved", stage]).weights, plain.checkpoints[STEPS].weights, **ROUNDING)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_bf16_follows_fp32_roughly(runs, plain, stage):
+    losses, exact = (
+        history(runs["bf16", stage], "loss"),
+        [r["loss"] for r in plain.records.values()],
+    )
+    assert losses == pytest.approx(exact, abs=0.1)
+    assert losses != pytest.approx(exact, abs=1e-4)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_worker_with_no_bond_or_no_row_trains(runs, stage):
+    run = runs["salts", stage]
+    expected = train_plainly(run)[2].checkpoints[STEPS].weights
+    assert_close(last(run).weights, expected, **ROUNDING)

@@ -1,0 +1,112 @@
+import subprocess
+import sys
+
+import pytest
+
+from pipeline.job_files import load_job, load_places, setting_keys, shipped_jobs
+from pipeline.settings import Job
+from preprocess.errors import UserError
+from tests.support import ROOT, hot
+
+
+def identity(*overrides):
+    return load_job("pcqm4m-tiny", overrides).identity(rows=640)
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "steps", "warmup", "rate"),
+    [
+        ("pcqm4m-small", 256, 100_000, 5000, 1e-4),
+        ("pcqm4m-base-short", 512, 100_000, 5000, 1e-4),
+        ("pcqm4m-base", 512, 1_000_000, 60_000, 2e-4),
+    ],
+)
+def test_the_papers_jobs(name, width, steps, warmup, rate):
+    job = load_job(name)
+    train = job.train
+    assert (job.model.layers, job.model.width, train.batch_size) == (8, width, 1024)
+    assert (train.steps, round(train.warmup * steps), train.rate) == (steps, warmup, rate)
+
+
+@pytest.mark.parametrize("name", shipped_jobs())
+def test_a_printed_job_is_the_same_job(name, tmp_path):
+    (copy := tmp_path / f"{name}.yaml").write_text(hot("jobs", name).stdout)
+    assert load_job(str(copy)) == load_job(name)
+
+
+def test_overrides_take_the_type_of_their_key():
+    overrides = ["train.rate=1e-3", "mlflow.model_name=007", "data.targets=[no, 1.10]"]
+    job = load_job("pcqm4m-tiny", [*overrides, "mlflow.tags.a.b=x=y", "data.max_rows=null"])
+    assert (job.train.rate, job.model_name, job.data.targets) == (1e-3, "007", ["no", "1.10"])
+    assert (job.mlflow.tags, job.data.max_rows) == ({"a.b": "x=y"}, None)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.batchsize=3", "did you mean 'train.batch_size'"),
+        ("trian.steps=3", "did you mean 'train.steps'"),
+        ("workers=3", "did you mean 'train.workers'"),
+        ("train.steps=0", "train.steps=0: should be greater"),
+        ("train.rate=nan", "finite"),
+        ("train.gpu=maybe", "auto, true or false"),
+        ("model.heads=3", "multiple of model.heads"),
+        ("mlflow.model_name=a/b", "MLflow does not allow"),
+        ("workdir=s3://bucket", "local folder"),
+        ("data.targets=[a", "not valid YAML"),
+        ("train.steps", "KEY=VALUE"),
+    ],
+)
+def test_a_mistake_is_named(override, message):
+    with pytest.raises(UserError, match=message):
+        load_job("quickstart", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nseed: 2\n", "line 2 .*duplicate key"),
+        ("train.steps: 5\n", "nested keys"),
+        ("- a\n", "no job file"),
+        ("seed: !!python/name:os.system\n", "not valid YAML"),
+        ("seed: " + "[" * 600, "not valid YAML"),
+        ("#" * 300_000, "larger than"),
+    ],
+    ids=lambda text: text[:15],
+)
+def test_a_faulty_job_file_is_refused(tmp_path, text, message):
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_job(str(tmp_path / "job.yaml"))
+
+
+def test_identity_holds_what_changes_the_result_and_nothing_else():
+    for key in ["seed=1", "model.dropout=0.3", "train.batch_size=32", "train.epochs=2"]:
+        assert identity(key) != identity()
+    same = ["train.workers=3", "train.gpu=auto", "train.zero_stage=3", "train.micro_batch_size=2"]
+    same += ["train.checkpoint_every=7", "workdir=x", "storage=y", "mlflow.experiment=z", "seed=0"]
+    assert identity(*same) == identity()
+    assert identity("train.epochs=2") == identity("train.steps=20", "train.epochs=9")
+
+
+def test_the_tracking_uri_comes_from_the_key_the_environment_or_the_workdir(monkeypatch):
+    assert load_places(["workdir=/w"]).tracking_uri == "sqlite:////w/mlflow.db"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://127.0.0.1:1")
+    assert load_places([]).tracking_uri == "http://127.0.0.1:1"
+    assert load_places(["mlflow.tracking_uri=sqlite:///a"]).tracking_uri == "sqlite:///a"
+
+
+def test_a_mistyped_key_is_one_line_with_status_2():
+    done = hot("run", "quickstart", "train.step=5", status=2)
+    assert (done.stdout, len(done.stderr.splitlines())) == ("", 1)
+
+
+def test_the_command_line_imports_nothing_slow():
+    slow = "{'torch', 'ray', 'mlflow', 'pyarrow', 'numpy', 'rdkit'}"
+    code = f"import pipeline.cli, sys; print(sorted({slow} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_every_key_is_documented():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert [key for key in setting_keys(Job) if f"`{key}`" not in page] == []

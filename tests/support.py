@@ -1,0 +1,104 @@
+"""Small data sets made for the tests, and ways to run the product on them."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+import time
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from pipeline.job_files import load_job
+from pipeline.runs import Run
+from preprocess.build import ShardBuild, write_shard
+from preprocess.sources import open_source
+from preprocess.storage import Location
+
+ROOT = Path(__file__).parents[1]
+HOT = str(Path(sys.executable).with_name("hot"))
+MOLECULES = [
+    "".join(parts)
+    for parts in product(
+        ["C", "N", "O=C", "c1ccccc1", "N#C"], ["C", "CC", "C=C"], ["C", "O", "F", "Cl"]
+    )
+]
+SMALL_MODEL = [
+    "model.layers=1",
+    "model.width=16",
+    "model.attention_width=8",
+    "model.heads=2",
+    "model.readout_width=8",
+    "model.readout_heads=2",
+    "train.batch_size=8",
+    "train.rate=3e-3",
+    "data.shard_rows=16",
+]
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def made_up_gap(smiles):
+    return 8.0 - 2 * smiles.count("=") - smiles.count("#") - 0.5 * smiles.count("c")
+
+
+def write_pcqm(folder, rows, splits):
+    """`rows` are (SMILES, label) pairs, and `splits` maps names to row numbers."""
+    (folder / "raw").mkdir(parents=True, exist_ok=True)
+    lines = ["idx,smiles,homolumogap", *(f"{i},{s},{gap}" for i, (s, gap) in enumerate(rows)), ""]
+    (folder / "raw/data.csv.gz").write_bytes(gzip.compress("\n".join(lines).encode(), mtime=0))
+    arrays = {name: np.array(numbers, np.int64) for name, numbers in splits.items()}
+    torch.save(arrays, folder / "split_dict.pt")
+    return folder
+
+
+def small_pcqm(folder, valid=11):
+    """41 training rows: three unequal shards, and a last batch of one row."""
+    order = np.random.RandomState(0).permutation(len(MOLECULES))
+    parts = np.split(order, [41, 41 + valid, 56])
+    splits = dict(zip(["train", "valid", "test-dev", "test-challenge"], parts, strict=True))
+    rows = [
+        (s, made_up_gap(s) if i in order[: 41 + valid] else "") for i, s in enumerate(MOLECULES)
+    ]
+    return write_pcqm(folder, rows, splits)
+
+
+def small_settings(data, workdir, *overrides):
+    return ["pcqm4m-tiny", f"data.path={data}", f"workdir={workdir}", *SMALL_MODEL, *overrides]
+
+
+def small_run(data, workdir, *overrides):
+    """A run whose shards are written in this process, which spares the tests a start of Ray."""
+    name, *settings = small_settings(data, workdir, *overrides)
+    job, storage = load_job(name, settings), Location.of(workdir)
+    build = ShardBuild(open_source(job.data), storage)
+    pieces = build.pieces()
+    for file, piece in pieces.items():
+        write_shard(build.source, build.folder, file, piece)
+    return Run(job, storage, build.folder, build.run(pieces, lambda rows: None))
+
+
+def hot(*arguments, status=0, program=(HOT,), **options):
+    command = [*program, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def hot_json(*arguments, **options):
+    return json.loads(hot(*arguments, "--json", **options).stdout)
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return result
