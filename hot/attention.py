@@ -6,6 +6,7 @@ H heads, D channels of a head.
 
 import math
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -39,7 +40,12 @@ class Attention(nn.Module):
             for arity in sorted({*wiring.queries, *wiring.keys})
         }
         out_widths = {arity: sum(parts) for arity, parts in self.parts.items()}
-        self.light = LightLinear(wiring.in_arities, width, out_widths, fan_out=width)
+        # Softmax cancels a key's bias, so its gradient would be rounding error. Adam would scale
+        # that up into steps that differ between runs.
+        unbiased = (
+            {} if wiring.kernel else {arity: keys for arity, (*_, keys) in self.parts.items()}
+        )
+        self.light = LightLinear(wiring.in_arities, width, out_widths, width, unbiased)
 
         count = len(wiring.classes)
         std = math.sqrt(2 / (width + count * attention_width))
@@ -65,7 +71,7 @@ class Attention(nn.Module):
         query, key, value = map(self._as_rows, (queries.values(), keys.values(), values))
 
         plan = self.plan(x.structure)
-        with torch.autocast(query.device.type, enabled=False):
+        with _without_autocast(query.device.type):
             if isinstance(plan, Pairs):
                 attended = softmax_attention(query, key, value, plan)
             elif projection is None:
@@ -94,3 +100,8 @@ class Attention(nn.Module):
         width = math.prod(self.head_shape)
         rows = torch.cat([table.reshape(table.numel() // width, width) for table in tables])
         return rows.unflatten(1, self.head_shape).to(torch.promote_types(rows.dtype, torch.float32))
+
+
+def _without_autocast(device_type: str) -> AbstractContextManager[object]:
+    available = torch.amp.is_autocast_available(device_type)
+    return torch.autocast(device_type, enabled=False) if available else nullcontext()

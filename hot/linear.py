@@ -20,7 +20,8 @@ class LightLinear(nn.Module):
     """The light L(k→l). `out_widths` gives the output tables, arity -> width.
 
     `weight` stacks an [O, I] block for each of `classes`, and `bias` an [O] block for each output
-    table: DeepSpeed pays for every parameter tensor, whatever its size.
+    table: DeepSpeed pays for every parameter tensor, whatever its size. `unbiased` gives, for an
+    output table, how many of its last channels have no bias.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class LightLinear(nn.Module):
         in_width: int,
         out_widths: Mapping[int, int],
         fan_out: int | None = None,
+        unbiased: Mapping[int, int] | None = None,
     ) -> None:
         super().__init__()
         self.out_widths = dict(sorted(out_widths.items()))
@@ -40,7 +42,8 @@ class LightLinear(nn.Module):
         # Classes that read the same table in the same way share one matrix product.
         self._products = [list(run) for _, run in groupby(self.classes, key=_reading)]
         self.weight = nn.Parameter(torch.empty(sum(self._widths(self.classes)), in_width))
-        self.bias = nn.Parameter(torch.zeros(sum(self.out_widths.values())))
+        self.bias_widths = {a: w - (unbiased or {}).get(a, 0) for a, w in self.out_widths.items()}
+        self.bias = nn.Parameter(torch.zeros(sum(self.bias_widths.values())))
         fans = len(self.classes) * in_width + (fan_out or max(self.out_widths.values()))
         nn.init.normal_(self.weight, std=math.sqrt(2 / fans))
 
@@ -52,7 +55,6 @@ class LightLinear(nn.Module):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         structure = x.structure
-        biases = self.bias.split(list(self.out_widths.values()))
         weights = self.weight.split([sum(self._widths(run)) for run in self._products])
         terms: dict[int, list[Tensor]] = {arity: [] for arity in self.out_widths}
         for classes, weight in zip(self._products, weights, strict=True):
@@ -66,8 +68,14 @@ class LightLinear(nn.Module):
                 products = F.linear(table, weight).split(self._widths(classes), dim=1)
                 for c, product in zip(classes, products, strict=True):
                     terms[c.out_arity].append(_look_up(product, c, structure))
-        outputs = zip(terms.items(), biases, strict=True)
-        return x.with_tables({arity: sum(parts, bias) for (arity, parts), bias in outputs})
+        return x.with_tables({a: sum(terms[a], bias) for a, bias in self.biases().items()})
+
+    def biases(self) -> dict[int, Tensor]:
+        """arity -> [O]"""
+        parts = zip(
+            self.out_widths.items(), self.bias.split([*self.bias_widths.values()]), strict=True
+        )
+        return {arity: F.pad(bias, (0, width - len(bias))) for (arity, width), bias in parts}
 
     def _widths(self, classes: list[EquivalenceClass]) -> list[int]:
         return [self.out_widths[c.out_arity] for c in classes]

@@ -45,15 +45,15 @@ class KernelPlan(NamedTuple):
 
 def plan_softmax(wiring: Wiring, structure: Structure) -> Pairs:
     groups = wiring.groups(structure)
-    pairs = _pairs(groups, groups.of_member.bincount(minlength=groups.count))
+    pairs = _pairs(groups, groups.of_member.bincount(minlength=groups.total))
     keep = ~wiring.share_other_node(structure, pairs.query, pairs.member)
     return Pairs(*(rows[keep] for rows in pairs))
 
 
 def plan_kernel(wiring: Wiring, structure: Structure) -> KernelPlan:
     groups = wiring.groups(structure)
-    queries = groups.of_query.bincount(minlength=groups.count)
-    members = groups.of_member.bincount(minlength=groups.count)
+    queries = groups.of_query.bincount(minlength=groups.total)
+    members = groups.of_member.bincount(minlength=groups.total)
     is_large = queries * members > PAIRS_PER_ROW * (queries + members)
     member_tiles = _tiles(groups.of_member, is_large, members[is_large])
     summaries = Summaries(

@@ -22,7 +22,7 @@ ClassesByTable = dict[int, list[EquivalenceClass]]
 
 
 class Groups(NamedTuple):
-    count: int
+    total: int
     of_query: Tensor  # [Q]
     of_member: Tensor  # [V]
     key_of_member: Tensor  # [V] key row

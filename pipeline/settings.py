@@ -17,14 +17,14 @@ TagName = Annotated[str, Field(pattern=r"^\w[\w .-]*$", max_length=250)]
 
 
 class ModelSettings(Settings):
-    layers: int = Field(8, ge=0, le=256)
-    width: int = Field(256, ge=1, le=16384)
-    mlp_width: int | None = Field(None, ge=1, le=65536)
-    attention_width: int = Field(32, ge=1, le=16384)
-    heads: int = Field(4, ge=1)
-    readout_width: int = Field(128, ge=1, le=16384)
-    readout_heads: int = Field(8, ge=1)
-    dropout: float = Field(0.1, ge=0, lt=1)
+    layers: int = Field(default=8, ge=0, le=256)
+    width: int = Field(default=256, ge=1, le=16384)
+    mlp_width: int | None = Field(default=None, ge=1, le=65536)
+    attention_width: int = Field(default=32, ge=1, le=16384)
+    heads: int = Field(default=4, ge=1)
+    readout_width: int = Field(default=128, ge=1, le=16384)
+    readout_heads: int = Field(default=8, ge=1)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
 
     @model_validator(mode="after")
     def _heads_divide_widths(self) -> Self:
@@ -37,16 +37,16 @@ class ModelSettings(Settings):
 class Recipe(Settings):
     """The training settings that change the result, and so belong to a run's identity."""
 
-    steps: int | None = Field(None, ge=1)
-    epochs: int = Field(1, ge=1)
-    batch_size: int = Field(1024, ge=1)
+    steps: int | None = Field(default=None, ge=1)
+    epochs: int = Field(default=1, ge=1)
+    batch_size: int = Field(default=1024, ge=1)
     optimizer: Literal["adamw"] = "adamw"
-    rate: float = Field(2e-4, gt=0)
-    warmup: float = Field(0.06, ge=0, le=1)
-    weight_decay: float = Field(0.0, ge=0)
-    clip: float = Field(5.0, ge=0)
+    rate: float = Field(default=2e-4, gt=0)
+    warmup: float = Field(default=0.06, ge=0, le=1)
+    weight_decay: float = Field(default=0.0, ge=0)
+    clip: float = Field(default=5.0, ge=0)
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    validate_every: int | None = Field(None, ge=1)
+    validate_every: int | None = Field(default=None, ge=1)
 
     def steps_per_epoch(self, rows: int) -> int:
         return math.ceil(rows / self.batch_size)
@@ -56,14 +56,14 @@ class Recipe(Settings):
 
 
 class TrainSettings(Recipe):
-    workers: int = Field(1, ge=1, le=4096)
+    workers: int = Field(default=1, ge=1, le=4096)
     gpu: Literal["auto"] | bool = "auto"
-    zero_stage: int = Field(1, ge=0, le=3)
-    micro_batch_size: int = Field(256, ge=1)
-    checkpoint_every: int = Field(1000, ge=1)
-    log_every: int = Field(100, ge=1)
-    max_restarts: int = Field(3, ge=0)
-    collective_timeout: int = Field(1800, ge=1)
+    zero_stage: int = Field(default=1, ge=0, le=3)
+    micro_batch_size: int = Field(default=256, ge=1)
+    checkpoint_every: int = Field(default=1000, ge=1)
+    log_every: int = Field(default=100, ge=1)
+    max_restarts: int = Field(default=3, ge=0)
+    collective_timeout: int = Field(default=1800, ge=1)
 
     @field_validator("gpu", mode="wrap")
     @classmethod
@@ -76,7 +76,7 @@ class TrainSettings(Recipe):
 
 class MlflowSettings(Settings):
     tracking_uri: str | None = None
-    experiment: str = Field("hot", min_length=1, max_length=200)
+    experiment: str = Field(default="hot", min_length=1, max_length=200)
     model_name: ModelName | None = None
     tags: dict[TagName, Annotated[str, Field(max_length=5000)]] = Field(default_factory=dict)
 
@@ -84,7 +84,7 @@ class MlflowSettings(Settings):
 class Places(Settings):
     """What every command takes."""
 
-    workdir: str = Field("hot-work", min_length=1)
+    workdir: str = Field(default="hot-work", min_length=1)
     storage: str | None = None
     mlflow: MlflowSettings = MlflowSettings()
 
@@ -116,7 +116,7 @@ class Places(Settings):
 class Job(Places):
     name: ModelName
     task: Literal[*TASKS] = "molecules"  # type: ignore[valid-type]
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()

@@ -34,7 +34,7 @@ class Supervisor:
         self._stop = False
 
     def fit(self, run: Run, placement: Placement) -> None:
-        from ray.train import FailureConfig, RunConfig, ScalingConfig
+        from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
         from pipeline.process_group import WORKER_ENVIRONMENT, SharedGpus

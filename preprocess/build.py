@@ -93,7 +93,7 @@ class ShardBuild:
 def write_shard(source: Source, folder: Location, file: str, piece: pa.Table) -> Shard:
     converted = source.convert(piece)
     data = encode_shard(converted.table)
-    labels = column_matrix(converted.table["targets"]).T if source.targets else []
+    labels: Any = column_matrix(converted.table["targets"]).T if source.targets else []
     shard = Shard(
         file=file,
         split=file.rpartition("-")[0],

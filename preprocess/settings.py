@@ -27,7 +27,7 @@ class DataSettings(Settings):
     source: Literal[*SOURCES] = "pcqm4m"  # type: ignore[valid-type]
     path: str | None = None
     download: Literal["v1", "v2"] | None = None
-    targets: list[str] | None = Field(None, min_length=1)
-    max_rows: int | None = Field(None, ge=1)
-    shard_rows: int = Field(32768, ge=1, le=2**20)
+    targets: list[str] | None = Field(default=None, min_length=1)
+    max_rows: int | None = Field(default=None, ge=1)
+    shard_rows: int = Field(default=32768, ge=1, le=2**20)
     featuriser: FeaturiserSettings = FeaturiserSettings()

@@ -4,6 +4,7 @@ from typing import Any
 
 import deepspeed
 import torch
+import torch.nn.functional as F
 from deepspeed import utils as zero
 from torch import Tensor, nn
 
@@ -97,7 +98,9 @@ class DeepSpeedEngine:
                 for held in self._optimizer.state.values():
                     held[key].copy_(value)
             elif self._is_partitioned:
-                zero.safe_set_full_optimizer_state(parameters[name], value.to(self.device), key)
+                # ZeRO-3 cuts equal parts, and fails if the last one would end past the tensor.
+                padded = F.pad(value.flatten(), (0, self._engine.world_size)).to(self.device)
+                zero.safe_set_full_optimizer_state(parameters[name], padded, key)
             else:
                 self._optimizer.state[parameters[name]][key].copy_(value)
 

@@ -144,6 +144,7 @@ def _load_arrays(data: bytes, where: str) -> dict[str, Array]:
 
     reconstruct = np.empty(0).__reduce__()[0]
     allowed: list[Any] = [
+        bytes,
         np.ndarray,
         np.dtype,
         *{type(np.dtype(code)) for code in np.typecodes["AllInteger"]},

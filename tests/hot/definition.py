@@ -30,10 +30,7 @@ def members(c, output, inputs, whole_group=False):
 
 def linear(layer, x, outputs):
     blocks = layer.weight.split([layer.out_widths[c.out_arity] for c in layer.classes])
-    biases = dict(
-        zip(layer.out_widths, layer.bias.split([*layer.out_widths.values()]), strict=True)
-    )
-    y = {}
+    biases, y = layer.biases(), {}
     for output in (o for o in outputs if len(o[1]) in biases):
         y[output] = biases[len(output[1])]
         for c, block in zip(layer.classes, blocks, strict=True):

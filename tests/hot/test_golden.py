@@ -32,7 +32,10 @@ def light_state(golden, layer, maps_of):
     weight = [
         golden[f"{name}.{class_name(c)}"].T for c in layer.classes for name in maps_of(c.out_arity)
     ]
-    bias = [golden[f"{name}.{TABLES[a]}_bias"] for a in layer.out_widths for name in maps_of(a)]
+    bias = [
+        torch.cat([golden[f"{name}.{TABLES[a]}_bias"] for name in maps_of(a)])[:width]
+        for a, width in layer.bias_widths.items()
+    ]
     return {"weight": torch.cat(weight), "bias": torch.cat(bias)}
 
 

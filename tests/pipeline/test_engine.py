@@ -13,8 +13,7 @@ from tests.support import small_pcqm, small_run, write_pcqm
 
 pytestmark = pytest.mark.cluster
 STAGES, STEPS = range(4), 8  # Step 6 is an epoch's last, and has one row.
-# Adam turns a gradient that is all rounding error into a step of some hundredths of the rate.
-ROUNDING = {"atol": 3e-4, "rtol": 0}
+ROUNDING = {"atol": 5e-5, "rtol": 0}
 
 
 def last(run):

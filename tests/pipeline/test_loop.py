@@ -79,7 +79,7 @@ def test_micro_batches_change_nothing(pcqm, tmp_path):
         for size in (8, 3)
     ]
     whole, pieces = (train_plainly(run)[2].checkpoints[7].weights for run in runs)
-    assert_close(whole, pieces, atol=5e-4, rtol=0)
+    assert_close(whole, pieces, atol=2e-5, rtol=0)
 
 
 def test_a_wish_to_stop_ends_with_a_checkpoint(pcqm, tmp_path):

@@ -67,7 +67,7 @@ class FeatureEmbedding(nn.Module):
         *first_rows, total = accumulate(sizes, initial=0)
         self.register_buffer("first_rows", torch.tensor(first_rows), persistent=False)
         self.table = nn.EmbeddingBag(total, width, mode=mode)
-        nn.init.normal_(self.table.weight, std=width**-0.5)
+        nn.init.normal_(self.table.weight, std=0.5)
 
     def forward(self, features: Tensor) -> Tensor:
         """[entries, features] -> [entries, C]"""
