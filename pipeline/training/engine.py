@@ -22,7 +22,7 @@ class DeepSpeedEngine:
         self, model: nn.Module, settings: TrainSettings, micro_batches: int, device: torch.device
     ) -> None:
         self.model, self.device = model.to(device).train(), device
-        self._is_partitioned = settings.zero_stage > 0
+        self._stage, self._is_partitioned = settings.zero_stage, settings.zero_stage > 0
         self._micro_batches = micro_batches
         self._norm = torch.zeros(())
         self._optimizer = torch.optim.AdamW(
@@ -97,12 +97,18 @@ class DeepSpeedEngine:
             if not name:
                 for held in self._optimizer.state.values():
                     held[key].copy_(value)
-            elif self._is_partitioned:
-                # ZeRO-3 cuts equal parts, and fails if the last one would end past the tensor.
-                padded = F.pad(value.flatten(), (0, self._engine.world_size)).to(self.device)
-                zero.safe_set_full_optimizer_state(parameters[name], padded, key)
             else:
-                self._optimizer.state[parameters[name]][key].copy_(value)
+                self._set_state(parameters[name], key, value.to(self.device))
+
+    def _set_state(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None:
+        if self._stage == 0:
+            self._optimizer.state[parameter][key].copy_(whole)
+        elif self._stage < 3:
+            zero.safe_set_full_optimizer_state(parameter, whole, key)
+        else:  # There the call above fails unless the ranks divide the tensor evenly.
+            ranks = self._engine.world_size
+            parts = F.pad(whole.flatten(), (0, -whole.numel() % ranks)).view(ranks, -1)
+            zero.safe_set_local_optimizer_state(parameter, parts[self._engine.global_rank], key)
 
 
 def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

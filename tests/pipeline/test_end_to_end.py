@@ -8,13 +8,14 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from pipeline.mlflow_access import mlflow
 from tests.pipeline.plain import train_plainly
-from tests.support import hot, hot_json, small_run, small_settings
+from tests.support import MOLECULES, hot, hot_json, made_up_gap, small_run, small_settings
 
 SETTINGS = ["train.epochs=8", "train.workers=2", "train.zero_stage=2", "mlflow.tags.team=tests"]
 
@@ -50,7 +51,8 @@ def test_the_report_and_the_progress(trained):
 def test_two_deepspeed_workers_learn_what_plain_torch_learns(trained, pcqm, tmp_path):
     _, progress, reporter = train_plainly(small_run(pcqm, tmp_path, *SETTINGS))
     assert trained.report["metrics"]["valid_mae"] == pytest.approx(progress.best_value, abs=5e-3)
-    assert progress.best_value < 0.5 * reporter.records[6]["valid_mae"]
+    gaps = np.array([made_up_gap(smiles) for smiles in MOLECULES])
+    assert progress.best_value < 0.5 * np.abs(gaps - np.median(gaps)).mean()
     weights = load_file(Path(trained.report["artifacts"]).parent / "model/weights.safetensors")
     assert_close(weights, reporter.checkpoints[progress.best_step].weights, atol=5e-3, rtol=0)
 
