@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
+from pipeline import remote
 from pipeline.settings import Job, Places
 from preprocess.errors import UserError
 
@@ -33,6 +34,8 @@ def find_job(name: str) -> Path:
 
 
 def load_job(name: str, overrides: Sequence[str] = ()) -> Job:
+    if name.startswith(remote.PREFIX):
+        return _validate(Job, remote.decode(name), overrides)
     path = find_job(name)
     with path.open("rb") as file:
         text = file.read(MAX_JOB_BYTES + 1)

@@ -1,7 +1,6 @@
 """Imports MLflow with its own connections switched off, and opens a client."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,7 +19,7 @@ from mlflow import MlflowClient  # noqa: E402
 from mlflow.exceptions import MlflowException  # noqa: E402
 
 from pipeline.settings import Places  # noqa: E402
-from preprocess.errors import UserError  # noqa: E402
+from preprocess.errors import UserError, without_credentials  # noqa: E402
 
 
 def open_client(places: Places, *, create: bool) -> MlflowClient:
@@ -37,10 +36,6 @@ def open_client(places: Places, *, create: bool) -> MlflowClient:
     return MlflowClient(uri, uri)
 
 
-def without_password(text: str) -> str:
-    return re.sub(r"(?<=://)[^/@\s]+@", "", text)
-
-
 @contextmanager
 def explained(places: Places) -> Iterator[None]:
     """Turns what MLflow or its database refuses into a message."""
@@ -50,4 +45,4 @@ def explained(places: Places) -> Iterator[None]:
         yield
     except (MlflowException, SQLAlchemyError) as error:
         cause = str(error).strip().splitlines()[0][:400]
-        raise UserError(without_password(f"MLflow at {places.tracking_uri}: {cause}")) from error
+        raise UserError(without_credentials(f"MLflow at {places.tracking_uri}: {cause}")) from error

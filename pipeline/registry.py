@@ -25,7 +25,8 @@ _CARRIED_CODE = [
     "hot/*.py",
     "preprocess/**/*.py",
     "pipeline/tasks/**/*.py",
-    *(f"pipeline/{name}.py" for name in ("__init__", "model_files", "predictor", "settings")),
+    "pipeline/model_*.py",
+    *(f"pipeline/{name}.py" for name in ("__init__", "predictor", "settings")),
 ]
 
 

@@ -2,11 +2,14 @@
 
 import math
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
+from pipeline.model_settings import ModelSettings
 from preprocess.settings import DataSettings, Settings
 
 TASKS = {"molecules": "pipeline.tasks.molecules:MoleculeRegression"}
@@ -14,24 +17,7 @@ TASKS = {"molecules": "pipeline.tasks.molecules:MoleculeRegression"}
 # MLflow's own limits, checked here so that they do not end a run after its training.
 ModelName = Annotated[str, Field(pattern=r"^[^/:@\s]([^/:@]*[^/:@\s])?$", max_length=200)]
 TagName = Annotated[str, Field(pattern=r"^\w[\w .-]*$", max_length=250)]
-
-
-class ModelSettings(Settings):
-    layers: int = Field(default=8, ge=0, le=256)
-    width: int = Field(default=256, ge=1, le=16384)
-    mlp_width: int | None = Field(default=None, ge=1, le=65536)
-    attention_width: int = Field(default=32, ge=1, le=16384)
-    heads: int = Field(default=4, ge=1)
-    readout_width: int = Field(default=128, ge=1, le=16384)
-    readout_heads: int = Field(default=8, ge=1)
-    dropout: float = Field(default=0.1, ge=0, lt=1)
-
-    @model_validator(mode="after")
-    def _heads_divide_widths(self) -> Self:
-        for width, heads in [("attention_width", "heads"), ("readout_width", "readout_heads")]:
-            if getattr(self, width) % getattr(self, heads):
-                raise ValueError(f"model.{width} must be a multiple of model.{heads}")
-        return self
+Workers = Annotated[int, Field(ge=1, le=4096)]
 
 
 class Recipe(Settings):
@@ -56,14 +42,32 @@ class Recipe(Settings):
 
 
 class TrainSettings(Recipe):
-    workers: int = Field(default=1, ge=1, le=4096)
+    workers: Workers | tuple[Workers, Workers] = 1
     gpu: Literal["auto"] | bool = "auto"
     zero_stage: int = Field(default=1, ge=0, le=3)
     micro_batch_size: int = Field(default=256, ge=1)
     checkpoint_every: int = Field(default=1000, ge=1)
+    checkpoint_seconds: float = Field(default=900, gt=0)
     log_every: int = Field(default=100, ge=1)
     max_restarts: int = Field(default=3, ge=0)
     collective_timeout: int = Field(default=1800, ge=1)
+    resource_wait: float = Field(default=1800, gt=0)
+
+    @property
+    def worker_range(self) -> tuple[int, int]:
+        """The fewest workers to train with, and the most."""
+        return self.workers if isinstance(self.workers, tuple) else (self.workers, self.workers)
+
+    @field_validator("workers", mode="wrap")
+    @classmethod
+    def _count_or_range(cls, value: Any, validate: Any) -> Any:
+        if isinstance(value, str) and (ends := re.fullmatch(r"(\d+)(?:-|\.\.|:)(\d+)", value)):
+            value = ends.groups()
+        with suppress(ValueError):
+            workers = validate(value)
+            if isinstance(workers, int) or workers[0] <= workers[1]:
+                return workers
+        raise ValueError("should be a number from 1 to 4096, or a range such as 2-8")
 
     @field_validator("gpu", mode="wrap")
     @classmethod

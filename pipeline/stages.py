@@ -16,7 +16,7 @@ from pipeline.locks import sole_driver
 from pipeline.runs import Run
 from pipeline.settings import Job
 from preprocess.build import ShardBuild
-from preprocess.errors import UserError
+from preprocess.errors import UserError, without_credentials
 from preprocess.shards import Manifest
 from preprocess.sources import open_source
 from preprocess.storage import Location
@@ -53,7 +53,7 @@ def shard_report(folder: Location, manifest: Manifest) -> Report:
 @contextmanager
 def _session(job: Job) -> Iterator[tuple[Console, Cluster]]:
     log = job.local / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
-    with chatter_to(log) as console, Cluster(job.train.workers).session() as cluster:
+    with chatter_to(log) as console, Cluster(job.train.worker_range[1]).session() as cluster:
         console.say(f"Log: {log}")
         yield console, cluster
 
@@ -77,7 +77,7 @@ def _tell_of_rows(manifest: Manifest, folder: Location, console: Console) -> Non
 
 def _train(run: Run, console: Console, cluster: Cluster) -> Report:
     from pipeline import registry
-    from pipeline.mlflow_access import explained, without_password
+    from pipeline.mlflow_access import explained
     from pipeline.tracking import Tracker
 
     job = run.job
@@ -116,7 +116,7 @@ def _train(run: Run, console: Console, cluster: Cluster) -> Report:
             report["examples"] = _predict_examples(job, uri)
     for remark in result["remarks"]:
         console.say(remark)
-    console.say(f"To see the run, {_how_to_see(without_password(job.tracking_uri))}")
+    console.say(f"To see the run, {_how_to_see(without_credentials(job.tracking_uri))}")
     return report
 
 

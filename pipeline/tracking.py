@@ -8,9 +8,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from pipeline.journal import Record, read_pages
-from pipeline.mlflow_access import mlflow, open_client, without_password
+from pipeline.mlflow_access import mlflow, open_client
 from pipeline.runs import Run
 from pipeline.settings import Places, Recipe
+from preprocess.errors import without_credentials
 
 TOKEN_TAG = "hot.token"
 VERSIONED = ["higher-order-transformers", "torch", "deepspeed", "ray", "pyarrow", "ogb", "mlflow"]
@@ -50,7 +51,7 @@ class Tracker:
         # These may change when a run is resumed, and MLflow cannot rewrite a parameter.
         tags = {
             "hot": {"job": job.name, "run": run.name},
-            "storage": without_password(run.storage.uri),
+            "storage": without_credentials(run.storage.uri),
             "train": job.train.model_dump(exclude=set(Recipe.model_fields)),
             "version": dict(_versions()),
         }

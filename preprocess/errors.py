@@ -1,5 +1,7 @@
 """The errors that are shown as a message, without a traceback."""
 
+import re
+
 
 class UserError(Exception):
     """Something that the user can mend. The message names the file, row or key."""
@@ -15,3 +17,8 @@ def require_known_version(what: str, version: object, newest: int) -> None:
             f"{what} has format version {version}, and this release reads up to {newest}; "
             "upgrade higher-order-transformers"
         )
+
+
+def without_credentials(text: str) -> str:
+    """Drops the `user:password@` of each URI. An S3 secret key may hold slashes."""
+    return re.sub(r"(?<=://)(?:[^/@\s:]+:(?!\d+/)[^@\s]*|[^/@\s]+)@", "", text)

@@ -8,7 +8,15 @@ from typing import Annotated
 import typer
 
 from pipeline.cli import models
-from pipeline.cli.common import AsJson, Model, Overrides, console, print_report, split_arguments
+from pipeline.cli.common import (
+    AsJson,
+    JobName,
+    Model,
+    Overrides,
+    console,
+    print_report,
+    split_arguments,
+)
 from pipeline.errors import RunError
 from pipeline.job_files import find_job, load_job, load_places, shipped_jobs
 from preprocess.errors import UserError
@@ -21,8 +29,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(models.app, name="models")
-
-JobName = Annotated[str, typer.Argument(metavar="JOB", help="A shipped job's name or a YAML file.")]
 
 
 def _run_stages(name: str, overrides: list[str] | None, as_json: bool, **stages: bool) -> None:

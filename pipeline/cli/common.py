@@ -15,6 +15,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as workdir=out."),
 ]
+JobName = Annotated[str, typer.Argument(metavar="JOB", help="A shipped job's name or a YAML file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Model = Annotated[
     str,

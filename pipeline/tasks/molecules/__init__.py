@@ -12,7 +12,8 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from pipeline.settings import Job, ModelSettings
+from pipeline.model_settings import ModelSettings
+from pipeline.settings import Job
 from pipeline.tasks import Columns, Outputs, Task
 from pipeline.tasks.molecules import reports
 from pipeline.tasks.molecules.model import MoleculeBatch, MoleculeModel, collate_molecules

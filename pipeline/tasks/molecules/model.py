@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hot import Encoder, SparseTensor, Structure
-from pipeline.settings import ModelSettings
+from pipeline.model_settings import ModelSettings
 from preprocess.graphs import Array, Graphs, column_matrix
 
 DEGREES = 16  # Higher degrees share the last embedding.

@@ -1,0 +1,25 @@
+"""A model's architecture, as a job names it."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from preprocess.settings import Settings
+
+
+class ModelSettings(Settings):
+    layers: int = Field(default=8, ge=0, le=256)
+    width: int = Field(default=256, ge=1, le=16384)
+    mlp_width: int | None = Field(default=None, ge=1, le=65536)
+    attention_width: int = Field(default=32, ge=1, le=16384)
+    heads: int = Field(default=4, ge=1)
+    readout_width: int = Field(default=128, ge=1, le=16384)
+    readout_heads: int = Field(default=8, ge=1)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _heads_divide_widths(self) -> Self:
+        for width, heads in [("attention_width", "heads"), ("readout_width", "readout_heads")]:
+            if getattr(self, width) % getattr(self, heads):
+                raise ValueError(f"model.{width} must be a multiple of model.{heads}")
+        return self
