@@ -15,4 +15,3 @@ train:
   rate: 2.0e-4
   warmup: 0.06
   clip: 5.0
-  max_restarts: 100

@@ -2,10 +2,14 @@
 
 import os
 import secrets
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from tempfile import TemporaryDirectory
+from typing import Any
+
+from pipeline.errors import Interrupted
 
 # Left alone, Ray reports usage, and it and gloo look for an address that others could reach.
 LOCAL_ENVIRONMENT = {
@@ -15,7 +19,6 @@ LOCAL_ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_worker_niceness": "0",
     "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_AUTH_MODE": "token",
 }
 
@@ -53,13 +56,23 @@ class Cluster:
                 ray.init(address="local", include_dashboard=False, num_cpus=cpus)
             else:
                 ray.init()
+        _end_cleanly_on_sigterm()  # Again, since Ray has set a handler of its own.
 
     @contextmanager
     def session(self) -> Iterator["Cluster"]:
         self._empty = TemporaryDirectory(prefix="hot-")
+        previous = _end_cleanly_on_sigterm()
         with self._empty:
             try:
                 yield self
             finally:
+                signal.signal(signal.SIGTERM, previous)
                 if self.is_connected:
                     sys.modules["ray"].shutdown()
+
+
+def _end_cleanly_on_sigterm() -> Any:
+    def leave(number: int, _frame: Any) -> None:
+        raise SystemExit(Interrupted(number).exit_status)
+
+    return signal.signal(signal.SIGTERM, leave)

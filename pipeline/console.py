@@ -4,7 +4,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,6 +19,10 @@ class Console:
     def say(self, message: str) -> None:
         tqdm.write(message, file=self.stream)
         self.stream.flush()
+
+    def log_error(self, error: BaseException) -> None:
+        with suppress(OSError):  # The disk may be full.
+            traceback.print_exception(error)
 
     def bar(self, label: str, total: int | None, unit: str, **options: Any) -> Any:
         # A job's log gets a new line now and then; a terminal gets a moving bar.
@@ -42,22 +46,29 @@ def chatter_to(log: Path) -> Iterator[Console]:
     log.parent.mkdir(parents=True, exist_ok=True)
     _flush()
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with log.open("ab") as file:
-        for descriptor in saved:
-            os.dup2(file.fileno(), descriptor)
+    _point_output_at(log)
+    console = Console(os.fdopen(saved[2], "w", closefd=False, errors="backslashreplace"), log)
     try:
-        with os.fdopen(saved[2], "w", closefd=False, errors="backslashreplace") as stream:
-            yield Console(stream, log)
-    except Exception:
-        traceback.print_exc()
+        yield console
+    except Exception as error:
+        console.log_error(error)
         raise
     finally:
         try:
             _flush()
-        finally:
-            for descriptor, copy in saved.items():
-                os.dup2(copy, descriptor)
-                os.close(copy)
+        except OSError:  # The log's disk is full, and what is buffered is not for the user.
+            _point_output_at(Path(os.devnull))
+            _flush()
+        console.stream.flush()
+        for descriptor, copy in saved.items():
+            os.dup2(copy, descriptor)
+            os.close(copy)
+
+
+def _point_output_at(path: Path) -> None:
+    with path.open("ab") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
 
 
 def _flush() -> None:

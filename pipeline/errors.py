@@ -8,6 +8,14 @@ class RunError(Exception):
 
 
 class Interrupted(RunError):
-    def __init__(self, message: str, signal_number: int) -> None:
-        super().__init__(message)
+    def __init__(self, signal_number: int) -> None:
+        super().__init__("stopped; the same command resumes the run")
         self.exit_status = 128 + signal_number
+
+
+class JobFailed(RunError):
+    """A job on a cluster, whose exit status is passed on."""
+
+    def __init__(self, message: str, exit_status: int | None) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status if exit_status and exit_status > 0 else 1

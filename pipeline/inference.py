@@ -1,6 +1,7 @@
 """`hot predict` and `hot evaluate`. They read weights and JSON, and run no code from a model."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from pipeline.console import Console
 from pipeline.model_files import DESCRIPTION, StoredModel
 from pipeline.predictor import Predictor
 from pipeline.settings import Places
+from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.ranks import Ranks
 from pipeline.training.scoring import gather_outputs, split_metrics
 from preprocess.errors import UserError
@@ -19,12 +21,13 @@ from preprocess.reader import Split
 from preprocess.shards import MANIFEST, Manifest
 from preprocess.sources import Converted
 from preprocess.storage import Location, write_then_rename
+from preprocess.tables import compressed_as_named
 
 EVALUATION_ROWS = 256
 
 
 def open_model(reference: str, places: Places) -> StoredModel:
-    """A registry URI, a pulled folder, a checkpoint or a finished run's folder."""
+    """A registry URI, a pulled folder, a checkpoint or a run's folder, which gives its best."""
     if reference.startswith("models:"):
         from pipeline import registry
         from pipeline.mlflow_access import explained
@@ -35,11 +38,10 @@ def open_model(reference: str, places: Places) -> StoredModel:
 
 
 def predict(model: StoredModel, table: Path, output: Path | None, console: Console) -> Any:
-    failed = 0
+    counts: Counter[str] = Counter()
 
     def on_rows(done: int, errors: int) -> None:
-        nonlocal failed
-        failed += errors
+        counts.update(predicted=done - errors, failed=errors)
         bar.update(done)
 
     with console.bar("Predicting", None, "row", delay=2) as bar:
@@ -48,10 +50,11 @@ def predict(model: StoredModel, table: Path, output: Path | None, console: Conso
             sys.stdout.buffer.writelines(pieces)
             sys.stdout.flush()
         else:
-            write_then_rename(output, pieces)
-    if failed:
-        console.say(f"{failed:,} of {bar.n:,} rows have no prediction; see the column `error`.")
-    return {"output": str(output), "rows": {"predicted": bar.n - failed}, "rejected": failed}
+            write_then_rename(output, compressed_as_named(output, pieces))
+    if failed := counts["failed"]:
+        total = counts.total()
+        console.say(f"{failed:,} of {total:,} rows have no prediction; see the column `error`.")
+    return {"output": str(output), "rows": {"predicted": counts["predicted"]}, "rejected": failed}
 
 
 def evaluate(
@@ -63,12 +66,13 @@ def evaluate(
         data = str(Location.of(places.storage_uri) / "shards" / stored.origin["shards"])
         if not (Location.of(data) / MANIFEST).is_file():
             raise UserError(f"the model's shards are not at {data}; name the data to evaluate on")
-    parts = []
+    parts, rows = [], 0
     with console.bar("Evaluating", None, "row", delay=2) as bar:
         for converted in _labelled(stored, data, split, places):
             for note in converted.rejected:
                 console.say(f"Row {note.row} was rejected: {note.reason}")
             rejected += len(converted.rejected)
+            rows += len(converted.table)
             for batch in converted.table.to_batches(EVALUATION_ROWS):
                 parts.append(gather_outputs(task, model, [pa.table(batch)], Ranks()))
                 bar.update(len(batch))
@@ -77,7 +81,7 @@ def evaluate(
     outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     if not (metrics := split_metrics(task, split, outputs)):
         raise UserError(f"the split {split!r} of {data} has no labels, so it cannot be evaluated")
-    return {"rows": {split: bar.n}, "rejected": rejected, "metrics": metrics}
+    return {"rows": {split: rows}, "rejected": rejected, "metrics": metrics}
 
 
 def _labelled(stored: StoredModel, data: str, split: str, places: Places) -> Iterator[Converted]:
@@ -94,6 +98,10 @@ def _read_folder(folder: Location, name: str) -> StoredModel:
         for place in (folder, folder / "artifacts" / "model", folder / "model"):
             if (place / DESCRIPTION).is_file():
                 return StoredModel.read(place)
+        checkpoints = Checkpoints(folder / "checkpoints")  # of a run that is not finished
+        progress = checkpoints.newest(lambda warning: print(warning, file=sys.stderr))
+        if progress.step:
+            return StoredModel.read(checkpoints.at(progress.best_step or progress.step))
     raise UserError(
         f"{name} is not a model of this project; "
         "give models:/NAME/VERSION, models:/NAME@ALIAS, a pulled folder or a checkpoint"

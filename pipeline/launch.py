@@ -1,52 +1,115 @@
-"""The driver's side of training: start the workers, follow them, and stop them on a signal."""
+"""The driver's side of training: start the workers, follow them, and start them again.
+
+The driver decides on restarts, not Ray Train, whose elastic mode ends workers without letting them
+write a checkpoint.
+"""
 
 import signal
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from pipeline import cluster
 from pipeline.console import Console
 from pipeline.errors import Interrupted, RunError
-from pipeline.placement import place_workers
+from pipeline.locks import Lock
+from pipeline.placement import Placement, Seats, draining_nodes, place_workers
 from pipeline.runs import Run
-from pipeline.supervisor import NEWS_SECONDS, News, Supervisor
+from pipeline.supervisor import NEWS_SECONDS, News, supervising
+
+WATCH_SECONDS = 1.0
+GROWTH_SECONDS = 5.0  # Nodes come in groups, and one restart should take them all in.
 
 
-def train_on_ray(run: Run, console: Console, meanwhile: Callable[[], None]) -> None:
-    """Returns once the run's result is written. `meanwhile` is called as it goes."""
-    placement = place_workers(run.job.train)
-    device = "GPU" if placement.gpu else "CPU"
-    console.say(f"Starting {run.job.train.workers} {device} worker(s) for run {run.name}.")
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    actor: Any = ray.remote(Supervisor)
-    supervisor = actor.options(num_cpus=0, max_concurrency=4, scheduling_strategy=here).remote()
-    fitting = supervisor.fit.remote(run, placement)
-    with _noting_signals() as signals, ExitStack() as stack:
-        stack.callback(ray.kill, supervisor)
+def train_on_ray(run: Run, console: Console, lock: Lock) -> None:
+    """Returns once the run's result is written."""
+    if cluster.is_local():  # On a cluster, each node finds a relative workdir by itself.
+        run = replace(run, job=run.job.model_copy(update={"workdir": str(run.job.local)}))
+    settings, placement, fruitless = run.job.train, None, 0
+    with _noting_signals() as signals:
+
+        def leave_if_asked(signals_to_bear: int = 0) -> None:
+            if lock.is_lost:
+                raise RunError(f"another command has taken over {run.folder}")
+            if len(signals) > signals_to_bear:
+                raise Interrupted(signals[0])
+
+        while not run.result_file.is_file():
+            leave_if_asked()
+            placement = place_workers(settings, placement, console.say, leave_if_asked)
+            device = "GPU" if placement.gpu else "CPU"
+            console.say(f"Starting {placement.workers} {device} worker(s) for run {run.name}.")
+            before = run.newest_checkpoint()
+            try:
+                _attempt(run, placement, console, signals, leave_if_asked)
+            except RayError as error:
+                leave_if_asked()
+                fruitless = 1 if run.newest_checkpoint() != before else fruitless + 1
+                console.log_error(error)
+                if fruitless > settings.max_restarts:
+                    message = f"training failed: {_cause(error)}\nDetails: {console.log}"
+                    raise RunError(message) from error
+                console.say(f"The workers failed, and are restarted: {_cause(error)}")
+
+
+def _attempt(
+    run: Run,
+    placement: Placement,
+    console: Console,
+    signals: list[int],
+    leave_if_asked: Callable[[int], None],
+) -> None:
+    """Until the workers finish, fail, or have stopped at a checkpoint."""
+    with supervising() as supervisor, ExitStack() as stack:
+        fitting = supervisor.fit.remote(run, placement)
         display = _Display(console, run.total_steps, stack)
-        try:
-            done = False
-            while not done:
-                done = bool(ray.wait([fitting], timeout=NEWS_SECONDS)[0])
-                news: News = ray.get(supervisor.news.remote(stop=bool(signals)))
-                display.show(news, done and run.result_file.is_file())
-                if news.error:
-                    raise news.error
-                if len(signals) > (0 if news.step is None else 1):
-                    break
-                meanwhile()
-            else:
-                ray.get(fitting)
-        except RayError as error:
-            if not signals:
-                cause = str(error).strip().splitlines()[-1]
-                raise RunError(f"training failed: {cause}\nDetails: {console.log}") from error
-    if not run.result_file.is_file():
-        raise Interrupted("stopped; the same command resumes the run", signals[0])
+        watch = _ClusterWatch(placement, run.job.train.worker_range[1], stack)
+        done, change = False, None
+        while not done:
+            done = bool(ray.wait([fitting], timeout=NEWS_SECONDS)[0])
+            news: News = ray.get(supervisor.news.remote(stop=bool(signals or change)))
+            display.show(news, done and run.result_file.is_file())
+            if news.error:
+                raise news.error
+            # Once the workers train, a first signal waits for their checkpoint.
+            leave_if_asked(0 if news.step is None else 1)
+            if not (change or done or news.step is None) and (change := watch.change(news.nodes)):
+                console.say(f"{change}; the workers write a checkpoint and are restarted.")
+        ray.get(fitting)
+
+
+class _ClusterWatch:
+    """Looks for reasons to place the workers anew."""
+
+    def __init__(self, placement: Placement, most_workers: int, stack: ExitStack) -> None:
+        self._spare = stack.enter_context(Seats(placement.gpu))
+        self._unasked = 0 if placement.one_machine else most_workers - placement.workers
+        self._granted = 0
+        self._looked_at = self._granted_at = 0.0
+
+    def change(self, nodes: set[str]) -> str | None:
+        """Call it only when the workers are running, or spare seats would be taken from them."""
+        now = time.monotonic()
+        if now - self._looked_at < WATCH_SECONDS:
+            return None
+        self._looked_at = now
+        if nodes & draining_nodes():
+            return "A node is about to be pre-empted"
+        granted, self._unasked = self._spare.ask(self._unasked, together=False).granted(), 0
+        if granted != self._granted:
+            self._granted, self._granted_at = granted, now
+        if granted and now - self._granted_at > GROWTH_SECONDS:
+            return f"There is room for {granted} more worker(s)"
+        return None
+
+
+def _cause(error: RayError) -> str:
+    return str(error).strip().splitlines()[-1][:300]
 
 
 class _Display:

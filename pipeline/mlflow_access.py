@@ -1,8 +1,15 @@
 """Imports MLflow with its own connections switched off, and opens a client."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+import requests
+from filelock import FileLock
 
 # Read when mlflow is imported, so every module of ours takes mlflow from here.
 for _name, _value in {
@@ -11,6 +18,7 @@ for _name, _value in {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # The default blocks for minutes.
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
 }.items():
     os.environ.setdefault(_name, _value)
 
@@ -21,6 +29,13 @@ from mlflow.exceptions import MlflowException  # noqa: E402
 from pipeline.settings import Places  # noqa: E402
 from preprocess.errors import UserError, without_credentials  # noqa: E402
 
+_UNANSWERED = (
+    requests.ConnectionError,
+    requests.Timeout,
+    requests.exceptions.ChunkedEncodingError,
+    requests.exceptions.RetryError,  # It kept answering 429 or 5xx.
+)
+
 
 def open_client(places: Places, *, create: bool) -> MlflowClient:
     uri = places.tracking_uri
@@ -30,10 +45,69 @@ def open_client(places: Places, *, create: bool) -> MlflowClient:
                 f"there is no registry in {places.local}; "
                 "give workdir=… or mlflow.tracking_uri=… as in training"
             )
-        places.local.mkdir(parents=True, exist_ok=True)
+        with FileLock(places.local / ".mlflow.lock"):  # Two commands must not both make its tables.
+            _require_unmoved(MlflowClient(uri, uri), places)
     mlflow.set_tracking_uri(uri)
     mlflow.set_registry_uri(uri)
-    return MlflowClient(uri, uri)
+    try:
+        return MlflowClient(uri, uri)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{without_credentials(uri)} needs the database driver {error.name}; install it"
+        ) from error
+
+
+def local_artifacts(places: Places) -> str | None:
+    """Beside an SQLite file. MLflow would take whichever folder the command ran in."""
+    scheme, _, file = places.tracking_uri.partition(":///")
+    return Path(file).absolute().with_name("mlartifacts").as_uri() if scheme == "sqlite" else None
+
+
+def _require_unmoved(client: MlflowClient, places: Places) -> None:
+    for experiment in client.search_experiments():
+        old = Path(url2pathname(urlparse(experiment.artifact_location).path))
+        if old.name == "mlartifacts" and not old.parent.exists():
+            raise UserError(
+                f"{places.local} was moved from {old.parent}, where MLflow still looks for its "
+                "models; move it back, or make that path a link to it"
+            )
+
+
+def require_server(places: Places) -> None:
+    """Checks a server's login and version, which would otherwise fail only after training."""
+    from mlflow.utils.credentials import get_default_host_creds
+    from mlflow.utils.rest_utils import http_request
+
+    uri = places.tracking_uri
+    open_client(places, create=True).search_experiments(max_results=1)
+    if not uri.startswith(("http://", "https://")):
+        return
+    reply = http_request(get_default_host_creds(uri), "/version", "GET")
+    if reply.ok and re.match(r"[012]\.\d", reply.text):
+        raise UserError(
+            f"MLflow at {without_credentials(uri)} is version {reply.text.strip()}, "
+            "and registering a model needs 3 or later"
+        )
+
+
+def is_outage(error: BaseException | None) -> bool:
+    """Whether the server is away, as opposed to refusing: a 401 or 403 is no outage."""
+    while error is not None:
+        if isinstance(error, requests.HTTPError):
+            return error.response is not None and error.response.status_code >= 500
+        if isinstance(error, _UNANSWERED):
+            return not isinstance(error, requests.exceptions.SSLError)
+        error = error.__cause__ or error.__context__
+    return False
+
+
+@contextmanager
+def unless_it_exists() -> Iterator[None]:
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
 
 
 @contextmanager
@@ -45,4 +119,9 @@ def explained(places: Places) -> Iterator[None]:
         yield
     except (MlflowException, SQLAlchemyError) as error:
         cause = str(error).strip().splitlines()[0][:400]
+        if re.search(r"error code 40[13]|UNAUTHENTICATED|PERMISSION_DENIED", cause):
+            cause += (
+                "\nCheck MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or "
+                "MLFLOW_TRACKING_TOKEN, and that the server's --allowed-hosts lists this name."
+            )
         raise UserError(without_credentials(f"MLflow at {places.tracking_uri}: {cause}")) from error

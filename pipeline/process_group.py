@@ -12,6 +12,7 @@ from datetime import timedelta
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
+import psutil
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
@@ -62,6 +63,8 @@ def process_group(placement: Placement, timeout_seconds: int) -> Iterator["torch
         # DeepSpeed takes this as the index of its GPU.
         LOCAL_RANK=str(device.index if placement.gpu else context.get_local_rank()),
     )
+    if not placement.one_machine:
+        _use_rays_interface()
     with TemporaryDirectory(prefix="hot-") as folder:
         meeting_point = f"file://{folder}/store" if placement.one_machine else _free_address()
         torch.distributed.init_process_group(
@@ -72,6 +75,14 @@ def process_group(placement: Placement, timeout_seconds: int) -> Iterator["torch
             rank=rank,
         )
         yield device
+
+
+def _use_rays_interface() -> None:
+    """gloo would take the address of the host's name, which is loopback on many machines."""
+    address = ray.util.get_node_ip_address()
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 def _free_address() -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from pipeline.mlflow_access import mlflow, open_client
+from pipeline.mlflow_access import mlflow, open_client, unless_it_exists
 from pipeline.settings import Places
 from preprocess.errors import UserError
 from preprocess.storage import Location
@@ -43,12 +43,11 @@ def register(
     for version in client.search_model_versions(f"run_id = '{run_id}'"):
         if version.name == name and version.tags.get("step") == step:
             return version_uri(version)
+    status = client.get_run(run_id).info.status
     logged = _log_model(model, run_id)
-    try:
+    client.update_run(run_id, status)  # Logging marks it as finished, which it may not be.
+    with unless_it_exists():
         client.create_registered_model(name)
-    except mlflow.MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
-            raise
     tags = {key: value for key, value in model.origin.items() if key != "token"}
     tags |= {METRIC_TAG + metric: value for metric, value in metrics.items()}
     return version_uri(

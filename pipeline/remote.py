@@ -3,28 +3,16 @@
 import base64
 import json
 import zlib
-from importlib import metadata
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
 from pipeline.settings import Job
 from preprocess.errors import UserError, without_credentials
+from preprocess.nodes import release, require_release
 
 Stage = Literal["run", "preprocess"]
 PREFIX = "encoded:"
 MAX_DECODED_BYTES = 2**20
-
-
-def release() -> str:
-    return metadata.version("higher-order-transformers")
-
-
-def require_release(expected: str, where: str) -> None:
-    if release() != expected:
-        raise UserError(
-            f"the job comes from higher-order-transformers {expected}, but {where} has "
-            f"{release()}; install the same version on both"
-        )
 
 
 def entrypoint(job: Job, stage: Stage) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.settings import Job
 from preprocess.errors import UserError
-from preprocess.shards import Manifest
+from preprocess.shards import MANIFEST, Manifest
 from preprocess.storage import Location, fingerprint
 
 
@@ -61,9 +61,18 @@ class Run:
         """Written last, so it marks the run as finished."""
         return self.folder / "result.json"
 
+    @property
+    def settings_file(self) -> Location:
+        return self.folder / "run.json"
+
+    def newest_checkpoint(self) -> str | None:
+        """By its name alone; only a worker checks that it is whole."""
+        written = (c for c in reversed(self.checkpoints.children()) if (c / MANIFEST).is_file())
+        return next((checkpoint.name for checkpoint in written), None)
+
     def token(self) -> str:
         """Tells this folder's run from one of the same name that was trained in other storage."""
-        file = self.folder / "run.json"
+        file = self.settings_file
         if not file.is_file():
             identity = self.job.identity(self.manifest.rows["train"], with_defaults=True)
             file.write_json({"token": uuid.uuid4().hex, "settings": identity})

@@ -49,7 +49,7 @@ class TrainSettings(Recipe):
     checkpoint_every: int = Field(default=1000, ge=1)
     checkpoint_seconds: float = Field(default=900, gt=0)
     log_every: int = Field(default=100, ge=1)
-    max_restarts: int = Field(default=3, ge=0)
+    max_restarts: int = Field(default=5, ge=0)
     collective_timeout: int = Field(default=1800, ge=1)
     resource_wait: float = Field(default=1800, gt=0)
 
@@ -83,6 +83,13 @@ class MlflowSettings(Settings):
     experiment: str = Field(default="hot", min_length=1, max_length=200)
     model_name: ModelName | None = None
     tags: dict[TagName, Annotated[str, Field(max_length=5000)]] = Field(default_factory=dict)
+
+    @field_validator("tags")
+    @classmethod
+    def _not_ours(cls, tags: dict[str, str]) -> dict[str, str]:
+        if ours := [name for name in tags if re.match(r"(hot|train|version)\.|storage$", name)]:
+            raise ValueError(f"the tag {ours[0]!r} is one that hot sets itself")
+        return tags
 
 
 class Places(Settings):

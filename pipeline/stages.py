@@ -1,23 +1,20 @@
 """The stages of a job, as the driver goes through them. Each skips or resumes what exists."""
 
 import os
-import shlex
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
 from pipeline.cluster import Cluster
 from pipeline.console import Console, chatter_to
-from pipeline.errors import Interrupted
 from pipeline.locks import sole_driver
 from pipeline.runs import Run
 from pipeline.settings import Job
 from preprocess.build import ShardBuild
-from preprocess.errors import UserError, without_credentials
-from preprocess.shards import Manifest
+from preprocess.errors import UserError
+from preprocess.shards import Manifest, damage_error
 from preprocess.sources import open_source
 from preprocess.storage import Location
 
@@ -28,21 +25,34 @@ ROWS_SHOWN = 5
 def run_job(job: Job, *, preprocess: bool, train: bool) -> Report:
     if train and find_spec("deepspeed") is None:
         raise UserError("training needs DeepSpeed, which this project installs on Linux only")
-    build = ShardBuild(open_source(job.data), Location.of(job.storage_uri))
+    source = open_source(job.data)
+    storage = Location.of(job.storage_uri).proven()
+    build = ShardBuild(source, storage)
     with _session(job) as (console, cluster):
-        manifest = build.finished()
-        if manifest is None and not preprocess:
-            raise UserError(
-                f"{build.folder} has no whole set of shards for this job; "
-                "run `hot preprocess` with the same settings, or use `hot run`"
-            )
-        manifest = manifest or _preprocess(build, console, cluster)
+        manifest = build.manifest()
+        # Workers check their own copies, so the driver need not fetch every shard before them.
+        by_size = train and not storage.is_local
+        damaged = manifest.damaged(build.folder, by_size=by_size) if manifest else []
+        if damaged and not preprocess:
+            raise damage_error(build.folder, damaged)
+        if damaged:
+            console.say(f"Mending missing or damaged shards: {', '.join(damaged[:ROWS_SHOWN])}")
+        if manifest is None or damaged:
+            if not preprocess:
+                raise UserError(
+                    f"{build.folder} has no whole set of shards for this job; "
+                    "run `hot preprocess` with the same settings, or use `hot run`"
+                )
+            if train and job.tracking_uri != job.default_tracking_uri:
+                _require_mlflow(job)
+            manifest = _preprocess(job, build, console, cluster)
         _tell_of_rows(manifest, build.folder, console)
         report = shard_report(build.folder, manifest)
         if train:
-            run = Run(job, Location.of(job.storage_uri), build.folder, manifest)
-            with sole_driver(run.folder):
-                report |= _train(run, console, cluster)
+            from pipeline.training_stage import train_and_register
+
+            run = Run(job, storage, build.folder, manifest)
+            report |= train_and_register(run, console, cluster)
         return report
 
 
@@ -58,11 +68,25 @@ def _session(job: Job) -> Iterator[tuple[Console, Cluster]]:
         yield console, cluster
 
 
-def _preprocess(build: ShardBuild, console: Console, cluster: Cluster) -> Manifest:
-    pieces = build.pieces()
-    cluster.connect()
-    with console.bar("Preprocessing", sum(map(len, pieces.values())), "row") as bar:
-        return build.run(pieces, bar.update)
+def _require_mlflow(job: Job) -> None:
+    from pipeline.mlflow_access import explained, require_server
+
+    with explained(job):
+        require_server(job)
+
+
+def _preprocess(job: Job, build: ShardBuild, console: Console, cluster: Cluster) -> Manifest:
+    with sole_driver(build.folder, console.say, queue=True):
+        rows = build.stage()
+        cluster.connect()
+        from pipeline.placement import wait_for_room
+
+        wait_for_room(job.train, (1, 1), False, console.say)
+        with console.bar("Preprocessing", sum(rows.values()), "row") as bar:
+            nodes = build.convert(rows, bar.update)
+        if len(nodes) > 1:
+            console.say(f"{len(nodes)} nodes wrote the shards.")
+        return build.finish(rows)
 
 
 def _tell_of_rows(manifest: Manifest, folder: Location, console: Console) -> None:
@@ -73,74 +97,3 @@ def _tell_of_rows(manifest: Manifest, folder: Location, console: Console) -> Non
         console.say(f"`hot inspect {folder}` lists all {len(manifest.rejected)} rejected rows.")
     if manifest.excused:
         console.say(f"{len(manifest.excused)} row(s) that RDKit refuses were kept.")
-
-
-def _train(run: Run, console: Console, cluster: Cluster) -> Report:
-    from pipeline import registry
-    from pipeline.mlflow_access import explained
-    from pipeline.tracking import Tracker
-
-    job = run.job
-    with explained(job):
-        tracker = Tracker(run)
-        tracker.begin()
-        if run.result_file.is_file():
-            console.say(f"Run {run.name} is already trained.")
-        else:
-            cluster.connect()
-            from pipeline.launch import train_on_ray
-
-            try:
-                train_on_ray(run, console, tracker.catch_up)
-            except Exception as error:
-                with suppress(Exception):  # What ended the run matters more.
-                    tracker.catch_up()
-                    tracker.end("KILLED" if isinstance(error, Interrupted) else "FAILED")
-                raise
-        from pipeline.model_files import StoredModel
-
-        result = run.result_file.read_json()
-        tracker.finish(result)
-        model = StoredModel.read(run.model)
-        uri = registry.register(job, model, job.model_name, tracker.run_id, result["metrics"])
-        tracker.end("FINISHED")
-        report = {
-            "run_id": tracker.run_id,
-            "resumed_from_step": result["resumed_from_step"],
-            "best_step": result["step"],
-            "model_uri": uri,
-            "metrics": result["metrics"],
-            "artifacts": str(run.artifacts),
-        }
-        if job.examples:
-            report["examples"] = _predict_examples(job, uri)
-    for remark in result["remarks"]:
-        console.say(remark)
-    console.say(f"To see the run, {_how_to_see(without_credentials(job.tracking_uri))}")
-    return report
-
-
-def _predict_examples(job: Job, uri: str) -> list[dict[str, Any]]:
-    """With the model as the registry gives it back."""
-    from pipeline.inference import open_model
-    from pipeline.predictor import Predictor
-
-    predictor = Predictor(open_model(uri, job))
-    inputs = {
-        name: [row.get(name) for row in job.examples] for name in predictor.task.input_columns
-    }
-    added = predictor.predict_columns(inputs)
-    return [
-        row | {name: column[i] for name, column in added.items() if column[i] is not None}
-        for i, row in enumerate(job.examples)
-    ]
-
-
-def _how_to_see(tracking_uri: str) -> str:
-    if tracking_uri.startswith("http"):
-        return f"open {tracking_uri}"
-    program = shlex.quote(f"{sys.prefix}/bin/mlflow")
-    return (
-        "start MLflow's UI and open http://127.0.0.1:5000\n"
-        f"  {program} ui --backend-store-uri {shlex.quote(tracking_uri)}"
-    )

@@ -4,20 +4,29 @@ The driver polls the actor instead of calling `fit` itself. That leaves it free 
 to answer signals and to end the workers at any time.
 """
 
-import errno
+import os
 import time
-import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pipeline.errors import RunError
 from pipeline.placement import Placement
 from pipeline.runs import Run
 from preprocess.errors import UserError
+from preprocess.nodes import require_release, this_node, unseen_storage
 
 NEWS_SECONDS = 0.25
+RAY_TRAIN_ENVIRONMENT = {
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",  # A relative workdir, and so the cache, must stay put.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # The driver watches.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "120",
+}
 
 
 @dataclass
@@ -25,11 +34,28 @@ class News:
     step: int | None = None  # None until the workers are ready
     metrics: dict[str, float] = field(default_factory=dict)
     messages: list[str] = field(default_factory=list)
+    nodes: set[str] = field(default_factory=set)  # those that hold a worker
     error: Exception | None = None  # one that a restart would only repeat
 
 
+@contextmanager
+def supervising() -> Iterator[Any]:
+    """A `Supervisor` on the driver's node. Its workers end with the block."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    actor: Any = ray.remote(Supervisor)
+    with TemporaryDirectory(prefix="hot-", ignore_cleanup_errors=True) as scratch:
+        options = {"num_cpus": 0, "max_concurrency": 4, "scheduling_strategy": here}
+        supervisor = actor.options(**options).remote(scratch)
+        try:
+            yield supervisor
+        finally:
+            ray.kill(supervisor)
+
+
 class Supervisor:
-    def __init__(self) -> None:
+    def __init__(self, scratch: str) -> None:
+        os.environ.update(RAY_TRAIN_ENVIRONMENT)
+        self._scratch = scratch  # Ray Train wants a folder, though it is given nothing to store.
         self._news = News()
         self._stop = False
 
@@ -39,23 +65,21 @@ class Supervisor:
 
         from pipeline.process_group import WORKER_ENVIRONMENT, SharedGpus
 
-        settings, supervisor = run.job.train, ray.get_runtime_context().current_actor
-        # Checkpoints are the only record of progress, so Ray Train's own folder is scratch.
-        scratch = run.folder / "ray"
-        scratch.delete()
+        supervisor = ray.get_runtime_context().current_actor
         DataParallelTrainer(
             lambda: _work(run, placement, supervisor),
             backend_config=SharedGpus(),
-            scaling_config=ScalingConfig(num_workers=settings.workers, use_gpu=placement.gpu),
-            run_config=RunConfig(
-                name=uuid.uuid4().hex,
-                storage_path=scratch.path,
-                storage_filesystem=scratch.filesystem,
-                failure_config=FailureConfig(max_failures=settings.max_restarts),
+            scaling_config=ScalingConfig(num_workers=placement.workers, use_gpu=placement.gpu),
+            run_config=RunConfig(  # type: ignore[arg-type]
+                name=run.name,
+                storage_path=self._scratch,
+                failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
                 worker_runtime_env={"env_vars": WORKER_ENVIRONMENT},
             ),
         ).fit()
-        scratch.delete()
+
+    def join(self, node: str) -> None:
+        self._news.nodes.add(node)
 
     def show(self, step: int, metrics: dict[str, float]) -> bool:
         self._news.step, self._news.metrics = step, metrics
@@ -99,6 +123,10 @@ def _work(run: Run, placement: Placement, supervisor: Any) -> None:
     from pipeline.process_group import process_group
 
     try:
+        require_release(placement.release, this_node())
+        if not run.settings_file.is_file():
+            raise unseen_storage(run.folder)
+        ray.get(supervisor.join.remote(ray.get_runtime_context().get_node_id()))
         with process_group(placement, run.job.train.collective_timeout) as device:
             from pipeline.training.ranks import Ranks
             from pipeline.training.worker import work
@@ -106,6 +134,11 @@ def _work(run: Run, placement: Placement, supervisor: Any) -> None:
             ranks = Ranks.join(run.job.train.collective_timeout)
             work(run, ranks, device, _LineToDriver(supervisor))
     except (UserError, RunError, OSError) as error:
-        if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if isinstance(error, ConnectionError | TimeoutError):  # A peer is gone.
             raise
         ray.get(supervisor.fail.remote(error))
+    except RuntimeError as error:
+        if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
+            raise
+        message = f"a worker on {this_node()} ran out of memory; lower train.micro_batch_size"
+        ray.get(supervisor.fail.remote(RunError(message)))

@@ -1,48 +1,64 @@
 """Copies a run to MLflow. Only the driver does this, and doing it twice changes nothing."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from pipeline.journal import Record, read_pages
-from pipeline.mlflow_access import mlflow, open_client
+from pipeline.mlflow_access import (
+    is_outage,
+    local_artifacts,
+    mlflow,
+    open_client,
+    require_server,
+    unless_it_exists,
+)
 from pipeline.runs import Run
 from pipeline.settings import Places, Recipe
 from preprocess.errors import without_credentials
 
-TOKEN_TAG = "hot.token"
+TOKEN_TAG, PAGES_TAG = "hot.token", "hot.metric_pages"
+FOLLOW_SECONDS = 5
 VERSIONED = ["higher-order-transformers", "torch", "deepspeed", "ray", "pyarrow", "ogb", "mlflow"]
 METRICS_PER_REQUEST = 1000
 
 
 def open_run(places: Places, origin: dict[str, Any]) -> str:
     """The id of the MLflow run that has this origin's token, which is created if need be."""
-    client, experiment_name = open_client(places, create=True), places.mlflow.experiment
-    if experiment := client.get_experiment_by_name(experiment_name):
-        experiment_id = experiment.experiment_id
-    else:
-        # Without a server, MLflow would put artifacts in whichever folder the command ran in.
-        is_default = places.tracking_uri == places.default_tracking_uri
-        artifacts = (places.local / "mlartifacts").as_uri() if is_default else None
-        experiment_id = client.create_experiment(experiment_name, artifacts)
+    client = open_client(places, create=True)
     token = "".join(filter(str.isalnum, origin["token"]))  # It goes into a query.
+    # In any experiment, since that setting may have changed since the run began.
+    experiments = [experiment.experiment_id for experiment in mlflow.search_experiments()]
+    if runs := client.search_runs(experiments, f"tags.`{TOKEN_TAG}` = '{token}'"):
+        return str(runs[0].info.run_id)
     name = f"{origin['job']}-{origin['run'][:8]}"
-    runs = client.search_runs([experiment_id], f"tags.`{TOKEN_TAG}` = '{token}'")
-    run = runs[0] if runs else client.create_run(experiment_id, None, {TOKEN_TAG: token}, name)
-    return str(run.info.run_id)
+    return str(client.create_run(_experiment(places), None, {TOKEN_TAG: token}, name).info.run_id)
+
+
+def _experiment(places: Places) -> str:
+    client, name = open_client(places, create=True), places.mlflow.experiment
+    if not client.get_experiment_by_name(name):
+        with unless_it_exists():
+            client.create_experiment(name, local_artifacts(places))
+    experiment: Any = client.get_experiment_by_name(name)
+    return str(experiment.experiment_id)
 
 
 class Tracker:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._pages_sent = 0
         self._client = open_client(run.job, create=True)
+        require_server(run.job)
         self.run_id = open_run(run.job, run.origin(step=0))
+        self._pages_sent = int(self._client.get_run(self.run_id).data.tags.get(PAGES_TAG, 0))
+        self._sending = threading.Lock()
+        self._begin()
 
-    def begin(self) -> None:
+    def _begin(self) -> None:
         """Also shows, before any training, that the server takes artifacts."""
         run, job = self._run, self._run.job
         identity = job.identity(run.manifest.rows["train"], with_defaults=True)
@@ -51,22 +67,60 @@ class Tracker:
         # These may change when a run is resumed, and MLflow cannot rewrite a parameter.
         tags = {
             "hot": {"job": job.name, "run": run.name},
-            "storage": without_credentials(run.storage.uri),
+            "storage": str(run.storage),
             "train": job.train.model_dump(exclude=set(Recipe.model_fields)),
             "version": dict(_versions()),
         }
+        flat_tags = job.mlflow.tags | dict(_flatten(tags))
         self._client.log_batch(
             self.run_id,
             params=[mlflow.entities.Param(*item) for item in _flatten(parameters)],
-            tags=[mlflow.entities.RunTag(*item) for item in _flatten(tags | job.mlflow.tags)],
+            tags=[mlflow.entities.RunTag(*item) for item in flat_tags.items()],
         )
         self._client.log_dict(self.run_id, run.manifest.model_dump(), "shards.json")
         self._client.update_run(self.run_id, status="RUNNING")
 
+    @contextmanager
+    def following(self, say: Callable[[str], None]) -> Iterator[None]:
+        """Sends metrics from a thread, so that no trouble with MLflow holds training up."""
+        ended = threading.Event()
+
+        def follow() -> None:
+            failing = False
+            while not ended.wait(FOLLOW_SECONDS):
+                try:
+                    self.catch_up()
+                    failing = False
+                except Exception as error:
+                    if not failing:
+                        trouble = "is away" if is_outage(error) else f"failed ({error})"
+                        say(without_credentials(f"MLflow {trouble}; metrics will be sent later."))
+                    failing = True
+
+        threading.Thread(target=follow, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
     def catch_up(self) -> None:
-        for page in read_pages(self._run.journal, self._pages_sent):
-            self._send(page)
-            self._pages_sent += 1
+        with self._sending:
+            for page in read_pages(self._run.journal, self._pages_sent):
+                self._send(page)
+                self._client.set_tag(self.run_id, PAGES_TAG, self._pages_sent + 1)
+                self._pages_sent += 1
+
+    def abandon(self, status: str) -> None:
+        """Tries briefly, since what ended the run matters more, and resuming sends the rest."""
+
+        def tell() -> None:
+            with suppress(Exception):
+                self.end(status)
+                self.catch_up()
+
+        thread = threading.Thread(target=tell, daemon=True)
+        thread.start()
+        thread.join(2 * FOLLOW_SECONDS)
 
     def finish(self, result: Record) -> None:
         self.catch_up()

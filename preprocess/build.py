@@ -1,16 +1,19 @@
 """Turns a source into a folder of shards with Ray Data, doing only what is not there yet."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pyarrow as pa
 
 from preprocess.errors import UserError
 from preprocess.graphs import column_matrix
+from preprocess.nodes import release, require_release, this_node, unseen_storage
 from preprocess.shards import FORMAT_VERSION, MANIFEST, Manifest, Moments, Shard, encode_shard
 from preprocess.sources import Source
 from preprocess.storage import Location, checksum, fingerprint
+
+PENDING = "pending"
 
 
 class ShardBuild:
@@ -26,30 +29,68 @@ class ShardBuild:
         self.fingerprint = fingerprint([FORMAT_VERSION, self.description])
         self.folder = storage / "shards" / self.fingerprint
 
-    def finished(self) -> Manifest | None:
-        """The manifest, if every shard that it lists is whole."""
-        if not (self.folder / MANIFEST).is_file():
-            return None
-        manifest = Manifest.read(self.folder)
-        return None if manifest.damaged(self.folder) else manifest
+    def manifest(self) -> Manifest | None:
+        return Manifest.read(self.folder) if (self.folder / MANIFEST).is_file() else None
 
-    def pieces(self) -> dict[str, pa.Table]:
-        """File name -> the source's rows for that shard."""
+    def stage(self) -> dict[str, int]:
+        """Puts the source's rows for each missing shard in storage, where any node can read them
+        and the driver need not hold them. Gives each shard's file name and number of rows."""
         count: Counter[str] = Counter()
-        pieces = {}
+        rows = {}
+        (self.folder / PENDING).delete()
         for split, piece in self.source.pieces():
-            pieces[f"{split}-{count[split]:05d}.arrow"] = piece
+            file = f"{split}-{count[split]:05d}.arrow"
             count[split] += 1
-        return pieces
+            rows[file] = len(piece)
+            if not self._receipt(file):
+                (self.folder / PENDING / file).write(encode_shard(piece))
+        return rows
 
-    def run(self, pieces: dict[str, pa.Table], on_rows: Callable[[int], Any]) -> Manifest:
-        """Needs a running Ray. `on_rows` hears how many source rows each finished shard had."""
-        shards = {file: shard for file in pieces if (shard := self._receipt(file))}
-        on_rows(sum(len(pieces[file]) for file in shards))
-        for shard in self._write({f: piece for f, piece in pieces.items() if f not in shards}):
-            shards[shard.file] = shard
-            on_rows(len(pieces[shard.file]))
-        training = [shards[file] for file in pieces if shards[file].split == "train"]
+    def convert(self, rows: dict[str, int], on_rows: Callable[[int], Any]) -> set[str]:
+        """Needs a running Ray. `on_rows` hears how many source rows each finished shard had.
+        Gives the nodes that took part."""
+        import ray.data  # Two seconds that a run with nothing to do need not wait.
+
+        pending = [file.name for file in (self.folder / PENDING).children()]
+        nodes: set[str] = set()
+        on_rows(sum(rows.values()) - sum(rows[file] for file in pending))
+        if not pending:
+            return nodes
+        # One task is one shard, so the bytes do not depend on how Ray schedules them.
+        tasks = ray.data.from_items(pending, override_num_blocks=len(pending)).map(
+            _convert_on_node,  # type: ignore[arg-type]
+            fn_args=(self, release()),
+        )
+        for batch in tasks.iter_batches(batch_size=None, prefetch_batches=0):
+            if error := next(filter(None, batch["error"]), None):
+                raise UserError(error)
+            nodes.update(batch["node"])
+            on_rows(sum(rows[file] for file in batch["file"]))
+        return nodes
+
+    def write_shard(self, file: str) -> None:
+        staged = self.folder / PENDING / file
+        if not staged.is_file():
+            raise unseen_storage(self.folder)
+        converted = self.source.convert(pa.ipc.open_file(staged.read()).read_all())
+        data, targets = encode_shard(converted.table), self.source.targets
+        labels: Any = column_matrix(converted.table["targets"]).T if targets else []
+        shard = Shard(
+            file=file,
+            split=file.rpartition("-")[0],
+            rows=len(converted.table),
+            bytes=len(data),
+            sha256=checksum(data),
+            labels=dict(zip(targets, map(Moments.of, labels), strict=True)),
+            rejected=converted.rejected,
+            excused=converted.excused,
+        )
+        (self.folder / file).write(data)
+        self._receipt_file(file).write_json(shard.model_dump())
+
+    def finish(self, files: Iterable[str]) -> Manifest:
+        shards = [Shard.model_validate(self._receipt_file(file).read_json()) for file in files]
+        training = [shard for shard in shards if shard.split == "train"]
         manifest = Manifest(
             fingerprint=self.fingerprint,
             description=self.description,
@@ -57,62 +98,31 @@ class ShardBuild:
                 target: Moments.merge([shard.labels[target] for shard in training])
                 for target in self.source.targets
             },
-            shards=[shards[file] for file in pieces],
+            shards=shards,
         )
+        (self.folder / PENDING).delete()
         (self.folder / MANIFEST).write_json(manifest.model_dump())
         return manifest
 
     def _receipt(self, file: str) -> Shard | None:
         """The record of a shard that an earlier run wrote, if that shard is still whole."""
         try:
-            shard = Shard.model_validate(_receipt_file(self.folder, file).read_json())
+            shard = Shard.model_validate(self._receipt_file(file).read_json())
         except (FileNotFoundError, UserError):
             return None
         return shard if (self.folder / file).has_checksum(shard.sha256) else None
 
-    def _write(self, pieces: dict[str, pa.Table]) -> Iterator[Shard]:
-        import ray.data  # Two seconds that a run with nothing to do need not wait.
-
-        if not pieces:
-            return
-        # One block is one shard, so the bytes do not depend on how Ray schedules the blocks.
-        blocks = [
-            piece.append_column("file", pa.repeat(file, len(piece)))
-            for file, piece in pieces.items()
-        ]
-        receipts = ray.data.from_arrow(blocks).map_batches(
-            _write_block,  # type: ignore[arg-type]
-            fn_args=(self.source, self.folder),
-            batch_size=None,
-            batch_format="pyarrow",
-        )
-        for batch in receipts.iter_batches(batch_size=None, prefetch_batches=0):
-            yield from map(Shard.model_validate_json, batch["shard"])
+    def _receipt_file(self, file: str) -> Location:
+        return self.folder / "receipts" / f"{file}.json"
 
 
-def write_shard(source: Source, folder: Location, file: str, piece: pa.Table) -> Shard:
-    converted = source.convert(piece)
-    data = encode_shard(converted.table)
-    labels: Any = column_matrix(converted.table["targets"]).T if source.targets else []
-    shard = Shard(
-        file=file,
-        split=file.rpartition("-")[0],
-        rows=len(converted.table),
-        bytes=len(data),
-        sha256=checksum(data),
-        labels=dict(zip(source.targets, map(Moments.of, labels), strict=True)),
-        rejected=converted.rejected,
-        excused=converted.excused,
-    )
-    (folder / file).write(data)
-    _receipt_file(folder, file).write_json(shard.model_dump())
-    return shard
+def _convert_on_node(task: dict[str, str], build: ShardBuild, sender: str) -> dict[str, str]:
+    import ray
 
-
-def _write_block(block: pa.Table, source: Source, folder: Location) -> pa.Table:
-    shard = write_shard(source, folder, block["file"][0].as_py(), block.drop_columns("file"))
-    return pa.table({"shard": [shard.model_dump_json()]})
-
-
-def _receipt_file(folder: Location, file: str) -> Location:
-    return folder / "receipts" / f"{file}.json"
+    outcome = {"file": task["item"], "node": ray.get_runtime_context().get_node_id(), "error": ""}
+    try:
+        require_release(sender, this_node())
+        build.write_shard(task["item"])
+    except (UserError, OSError) as error:  # Ray Data would bury the message in tracebacks.
+        outcome["error"] = str(error)
+    return outcome

@@ -20,5 +20,6 @@ def require_known_version(what: str, version: object, newest: int) -> None:
 
 
 def without_credentials(text: str) -> str:
-    """Drops the `user:password@` of each URI. An S3 secret key may hold slashes."""
-    return re.sub(r"(?<=://)(?:[^/@\s:]+:(?!\d+/)[^@\s]*|[^/@\s]+)@", "", text)
+    """Drops passwords and keys from each URI in the text. An S3 secret key may hold slashes."""
+    text = re.sub(r"(?<=://)[^/@\s:]*:(?!\d+/)[^\s]*@", "", text)
+    return re.sub(r"(?i)(?<=[?&])\w*(password|secret|token|key|sig)=[^&\s]*", "", text)

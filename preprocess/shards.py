@@ -1,5 +1,6 @@
 """The shard format: Arrow IPC files, and the manifest that makes a folder of them count."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from preprocess.storage import Location
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+READING_THREADS = 4
 
 
 class RowNote(BaseModel):
@@ -87,8 +89,21 @@ class Manifest(BaseModel):
     def shards_of(self, split: str) -> list[Shard]:
         return [shard for shard in self.shards if shard.split == split]
 
-    def damaged(self, folder: Location) -> list[str]:
-        return [s.file for s in self.shards if not (folder / s.file).has_checksum(s.sha256)]
+    def damaged(self, folder: Location, *, by_size: bool = False) -> list[str]:
+        """`by_size` reads no shard, so it finds only those that are missing or cut off."""
+        if by_size:
+            sizes = folder.sizes()
+            return [shard.file for shard in self.shards if sizes.get(shard.file) != shard.bytes]
+        with ThreadPoolExecutor(READING_THREADS) as pool:
+            whole = pool.map(lambda s: (folder / s.file).has_checksum(s.sha256), self.shards)
+            return [shard.file for shard, ok in zip(self.shards, whole, strict=True) if not ok]
+
+
+def damage_error(folder: Location, files: list[str]) -> UserError:
+    others = f", as are {len(files) - 1} more" if len(files) > 1 else ""
+    return UserError(
+        f"{folder / files[0]} is missing or damaged{others}; `hot preprocess` mends it"
+    )
 
 
 def encode_shard(table: pa.Table) -> bytes:

@@ -4,42 +4,67 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cache, wraps
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, Self
+from typing import IO, Any, Concatenate, ParamSpec, Self, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
-from preprocess.errors import UserError
+from preprocess.errors import UserError, without_credentials
+from preprocess.outages import is_storage_outage, waiting_out
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _repeatable(
+    method: Callable[Concatenate["Location", P], T],
+) -> Callable[Concatenate["Location", P], T]:
+    @wraps(method)
+    def call(self: "Location", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not self.waits or self.is_local:
+            return method(self, *args, **kwargs)
+        return waiting_out(is_storage_outage, lambda: method(self, *args, **kwargs))
+
+    return call
 
 
 @dataclass(frozen=True)
 class Location:
-    """A file or folder."""
+    """A file or folder. It holds no connection, so each node uses its own credentials."""
 
-    uri: str
-    path: str
-    filesystem: fs.FileSystem = field(compare=False, repr=False)
+    root: str  # an absolute path, or a URI
+    below: str = ""  # empty, or begins with a slash
+    waits: bool = False  # for a server that is away, instead of failing
 
     @classmethod
     def of(cls, uri: str | Path) -> Self:
         if "://" not in str(uri):
-            path = str(Path(uri).expanduser().absolute())
-            return cls(path, path, fs.LocalFileSystem())
-        try:
-            filesystem, path = fs.FileSystem.from_uri(uri)
-        except (pa.ArrowException, OSError) as error:
-            raise UserError(f"cannot open {uri}: {error}") from error
-        return cls(str(uri).rstrip("/"), path.rstrip("/"), filesystem)
+            return cls(str(Path(uri).expanduser().absolute()))
+        if (shown := without_credentials(str(uri))) != uri:
+            raise UserError(f"{shown} was given with a credential; put that in the environment")
+        return cls(str(uri))
 
     def __truediv__(self, name: str) -> Self:
-        return replace(self, uri=f"{self.uri}/{name}", path=f"{self.path}/{name}")
+        return replace(self, below=f"{self.below}/{name}")
 
     def __str__(self) -> str:
-        return self.uri
+        base, options = self.root, ""
+        if "://" in base and "?" in base:
+            base, options = base[: base.index("?")], base[base.index("?") :]
+        return (base.rstrip("/") + self.below or "/") + options
+
+    @property
+    def filesystem(self) -> fs.FileSystem:
+        return _connect(self.root)[0]
+
+    @property
+    def path(self) -> str:
+        return _connect(self.root)[1].rstrip("/") + self.below or "/"
 
     @property
     def name(self) -> str:
@@ -47,23 +72,40 @@ class Location:
 
     @property
     def is_local(self) -> bool:
-        return isinstance(self.filesystem, fs.LocalFileSystem)
+        return "://" not in self.root or self.root.startswith("file://")
 
+    def proven(self) -> Self:
+        """This folder, once a write has worked. From then on a failure to connect is an outage."""
+        probe = self / f".probe-{uuid.uuid4().hex}"
+        try:
+            probe.write(b"")
+            probe.delete()
+        except OSError as error:
+            raise UserError(f"cannot write to {self}: {error.strerror or error}") from error
+        return replace(self, waits=True)
+
+    @_repeatable
     def is_file(self) -> bool:
         return bool(self.filesystem.get_file_info(self.path).is_file)
 
+    @_repeatable
     def is_folder(self) -> bool:
         return bool(self.filesystem.get_file_info(self.path).type == fs.FileType.Directory)
 
-    def children(self) -> list[Self]:
+    @_repeatable
+    def sizes(self) -> dict[str, int | None]:
+        """Of this folder's entries, by name. A folder has no size."""
         found = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
-        names = sorted(info.base_name for info in found)
-        return [self / name for name in names if not name.startswith(".")]
+        return {info.base_name: info.size for info in found if not info.base_name.startswith(".")}
+
+    def children(self) -> list[Self]:
+        return [self / name for name in sorted(self.sizes())]
 
     def open(self) -> IO[bytes]:
         file: IO[bytes] = self.filesystem.open_input_file(self.path)
         return file
 
+    @_repeatable
     def read(self) -> bytes:
         with self.open() as file:
             return file.read()
@@ -74,9 +116,15 @@ class Location:
         except (ValueError, RecursionError) as error:
             raise UserError(f"{self} is damaged: {error}") from error
 
+    @_repeatable
     def has_checksum(self, expected: str) -> bool:
-        return self.is_file() and checksum(self.read()) == expected
+        try:
+            with self.open() as file:
+                return stream_checksum(file) == expected
+        except FileNotFoundError:
+            return False
 
+    @_repeatable
     def write(self, data: bytes) -> None:
         if not self.is_local:  # An object appears whole or not at all.
             with self.filesystem.open_output_stream(self.path, compression=None) as stream:
@@ -87,12 +135,24 @@ class Location:
     def write_json(self, value: Any) -> None:
         self.write(json.dumps(value, indent=1).encode() + b"\n")
 
+    @_repeatable
     def delete(self) -> None:
         with suppress(FileNotFoundError):
             if self.is_folder():
                 self.filesystem.delete_dir(self.path)
             else:
                 self.filesystem.delete_file(self.path)
+
+
+@cache
+def _connect(root: str) -> tuple[fs.FileSystem, str]:
+    if "://" not in root:
+        return fs.LocalFileSystem(), root
+    try:
+        filesystem, path = fs.FileSystem.from_uri(root)
+    except (pa.ArrowException, OSError) as error:
+        raise OSError(f"cannot open {root}: {error}") from error
+    return filesystem, path
 
 
 def write_then_rename(path: Path, chunks: Iterable[bytes]) -> None:
@@ -104,8 +164,19 @@ def write_then_rename(path: Path, chunks: Iterable[bytes]) -> None:
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(temporary)):
+            error.filename = str(path)  # A full disk names no file by itself.
+        raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def stream_checksum(file: IO[bytes]) -> str:
+    digest = hashlib.sha256()
+    while block := file.read(2**21):
+        digest.update(block)
+    return digest.hexdigest()
 
 
 def checksum(data: bytes) -> str:

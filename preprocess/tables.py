@@ -52,6 +52,16 @@ def open_table(path: Path, required: Sequence[str]) -> Iterator[Table]:
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 
+def compressed_as_named(path: Path, pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Each of these formats reads pieces that were compressed apart as one file."""
+    codec = _COMPRESSIONS.get(path.suffix.lower())
+    for piece in pieces:
+        if codec:
+            with pa.CompressedOutputStream(sink := pa.BufferOutputStream(), codec) as stream:
+                stream.write(piece)
+        yield sink.getvalue().to_pybytes() if codec else piece
+
+
 def _read(path: Path, lines: Iterator[str], required: Sequence[str]) -> Table:
     first_lines = list(islice(lines, MAX_TITLE_LINES + 1))
     title_lines, delimiter = _find_header(path, first_lines, required[0])

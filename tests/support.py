@@ -15,7 +15,7 @@ import torch
 
 from pipeline.job_files import load_job
 from pipeline.runs import Run
-from preprocess.build import ShardBuild, write_shard
+from preprocess.build import ShardBuild
 from preprocess.sources import open_source
 from preprocess.storage import Location
 
@@ -78,10 +78,20 @@ def small_run(data, workdir, *overrides):
     name, *settings = small_settings(data, workdir, *overrides)
     job, storage = load_job(name, settings), Location.of(workdir)
     build = ShardBuild(open_source(job.data), storage)
-    pieces = build.pieces()
-    for file, piece in pieces.items():
-        write_shard(build.source, build.folder, file, piece)
-    return Run(job, storage, build.folder, build.run(pieces, lambda rows: None))
+    if not build.manifest():
+        files = build.stage()
+        for file in files:
+            build.write_shard(file)
+        build.finish(files)
+    return Run(job, storage, build.folder, build.manifest())
+
+
+def overfitting_run(folder):
+    """The validation labels contradict the training labels, so learning makes them worse."""
+    rows = [(s, i % 2) for i, s in enumerate(MOLECULES[:8])]
+    rows += [(s, 1 - gap) for s, gap in rows] + [("C", "")]
+    data = write_pcqm(folder, rows, {"train": range(8), "valid": range(8, 16), "test": [16]})
+    return small_run(data, folder, "train.steps=60", "train.validate_every=7", "train.rate=1e-2")
 
 
 def hot(*arguments, status=0, program=(HOT,), **options):
@@ -102,3 +112,14 @@ def wait_for(condition, seconds=240):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.05)
     return result
+
+
+def assert_one_whole_run(client, experiment, report, steps):
+    """One finished run and one version, with no step missing or doubled. Gives the losses."""
+    (run,) = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+    assert (run.info.run_id, run.info.status) == (report["run_id"], "FINISHED")
+    history = client.get_metric_history(report["run_id"], "loss")
+    losses = {metric.step: metric.value for metric in history}
+    assert len(losses) == len(history) and set(losses) >= set(steps)
+    assert len(client.search_model_versions(f"run_id = '{report['run_id']}'")) == 1
+    return losses

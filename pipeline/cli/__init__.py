@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli import models
+from pipeline.cli import models, submit
 from pipeline.cli.common import (
     AsJson,
     JobName,
@@ -104,7 +104,7 @@ def inspect(
 ) -> None:
     """Show a shard folder's rows, sizes and rejected rows, and check its checksums."""
     from pipeline.stages import shard_report
-    from preprocess.shards import Manifest
+    from preprocess.shards import Manifest, damage_error
     from preprocess.storage import Location
 
     folder = Location.of(path)
@@ -123,7 +123,7 @@ def inspect(
     }
     print_report(shard_report(folder, manifest) | details, as_json)
     if damaged:
-        raise UserError(f"{', '.join(damaged)}: missing or damaged; `hot preprocess` mends that")
+        raise damage_error(folder, damaged)
 
 
 @app.command()
@@ -145,6 +145,9 @@ def jobs(job: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = 
     lines = find_job(job).read_text(encoding="utf-8-sig", errors="replace").splitlines(True)
     sys.stdout.writelines(line for line in lines if line.startswith("#"))
     YAML().dump(settings, sys.stdout)
+
+
+app.command()(submit.submit)
 
 
 def main() -> None:

@@ -29,8 +29,13 @@ class Checkpoints:
         folder = self.at(progress.step)
         (folder / MANIFEST).delete()
         files = model.files() | {OPTIMIZER: save(snapshot.optimizer)}
-        for name, data in files.items():
-            (folder / name).write(data)
+        try:
+            for name, data in files.items():
+                (folder / name).write(data)
+        except OSError:
+            if folder.is_local:
+                folder.delete()  # The disk may be full, and the error's log needs room.
+            raise
         (folder / MANIFEST).write_json(
             {
                 "format_version": FORMAT_VERSION,
@@ -45,15 +50,18 @@ class Checkpoints:
         return Snapshot(load((folder / WEIGHTS).read()), load((folder / OPTIMIZER).read()))
 
     def newest(self, warn: Callable[[str], None]) -> Progress:
-        """Of the newest checkpoint that is whole, and whose best checkpoint is whole too."""
+        """Of the newest checkpoint that is whole."""
         for folder in reversed(self.folder.children()):
-            progress = _verified(folder)
-            if progress is None:
+            if (progress := _verified(folder)) is None:
                 warn(f"The checkpoint {folder} is incomplete or damaged, and is passed over.")
-            elif progress.best_step in (None, progress.step) or _verified(
-                self.at(progress.best_step)
-            ):
-                return progress
+                continue
+            if progress.best_step not in (None, progress.step):
+                try:
+                    StoredModel.read(self.at(progress.best_step))
+                except (UserError, FileNotFoundError) as error:
+                    warn(f"The best weights so far are lost, so later ones will be chosen: {error}")
+                    return Progress(progress.step)
+            return progress
         return Progress()
 
     def keep_only(self, *kept: Progress) -> None:

@@ -1,5 +1,6 @@
 """The DeepSpeed engine, behind the few calls that the loop makes."""
 
+import math
 from typing import Any
 
 import deepspeed
@@ -67,6 +68,8 @@ class DeepSpeedEngine:
         self._engine.step()
 
     def gradient_norm(self) -> float:
+        if self._engine.skipped_steps:  # ZeRO passes over a gradient that is not finite.
+            return math.nan
         return float(self._engine.get_global_grad_norm() if self._is_partitioned else self._norm)
 
     def snapshot(self) -> Snapshot:

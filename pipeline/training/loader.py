@@ -37,10 +37,21 @@ class Loader:
         order = _shuffled(len(self.split), derive_seed(self.seed, "order", epoch))
         return order[start : start + self.settings.batch_size]
 
+    def shares(self, step: int) -> list[Array]:
+        """The global batch by rank. A step is as slow as its heaviest rank, so rows are dealt
+        from the largest down, back and forth along the ranks."""
+        batch, size = np.sort(self.global_batch(step)), self.ranks.size
+        if size == 1:
+            return [batch]
+        batch = batch[np.argsort(-self.split.entries(batch), kind="stable")]
+        turn, seat = np.divmod(np.arange(len(batch)), size)
+        owner = np.where(turn % 2, size - 1 - seat, seat)
+        return [batch[owner == rank] for rank in range(size)]
+
     def rows_at(self, step: int) -> list[pa.Table]:
         """This rank's micro-batches of the step that follows `step` finished ones."""
-        mine = np.array_split(self.global_batch(step), self.ranks.size)[self.ranks.rank]
-        return [self.split.take(part) for part in np.array_split(mine, self.micro_batches)]
+        mine, parts = self.shares(step)[self.ranks.rank], self.micro_batches
+        return [self.split.take(mine[part::parts]) for part in range(parts)]
 
     def rows_in_order(self) -> Iterator[pa.Table]:
         """This rank's run of the whole split, in as many batches as every other rank has."""

@@ -34,7 +34,7 @@ class StorageReporter:
         self._run, self._task, self._loader, self._driver = run, task, loader, driver
         self._journal = JournalWriter(run.journal) if loader.ranks.is_first else None
         self._metrics: dict[str, float] = {}
-        self._flushed_at = time.monotonic()
+        self._flushed_at = self._saved_at = time.monotonic()
         self.saved = resumed
 
     def advance(self, step: int) -> None:
@@ -68,10 +68,12 @@ class StorageReporter:
             }
             checkpoints.write(progress, model, snapshot, context)
             checkpoints.keep_only(progress, self.saved)
-        self.saved = progress
+        self.saved, self._saved_at = progress, time.monotonic()
 
     def wants_checkpoint(self) -> bool:
-        return False
+        age = time.monotonic() - self._saved_at
+        # The other ranks' clocks would count the time that the first spends writing.
+        return self._loader.ranks.is_first and age > self._run.job.train.checkpoint_seconds
 
     def wants_stop(self) -> bool:
         return self._driver.wants_stop()

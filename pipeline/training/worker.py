@@ -68,8 +68,8 @@ def work(run: Run, ranks: Ranks, device: torch.device, driver: Driver) -> None:
 def _finish(
     run: Run, loaders: dict[str, Loader], end: Progress, start: Progress, device: torch.device
 ) -> None:
-    assert end.best_step is not None  # The last step is always validated.
-    best = StoredModel.read(Checkpoints(run.checkpoints).at(end.best_step))
+    step = end.best_step or end.step  # The last, if the best was lost after it.
+    best = StoredModel.read(Checkpoints(run.checkpoints).at(step))
     task, model, ranks = best.task, best.build().to(device), loaders["valid"].ranks
 
     def score(split: str) -> Any:
@@ -88,7 +88,7 @@ def _finish(
         for file in Path(folder).iterdir():
             (run.artifacts / file.name).write(file.read_bytes())
     replace(best, weights=model.cpu().state_dict()).write(run.model)
-    result = new_record(end.best_step, metrics)
+    result = new_record(step, metrics)
     run.result_file.write_json({**result, "resumed_from_step": start.step, "remarks": remarks})
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from preprocess.graphs import Array
+from preprocess.reader import Split
 from preprocess.settings import SOURCES, DataSettings
 from preprocess.shards import RowNote
 
@@ -43,13 +44,14 @@ class Source(ABC):
     def convert(self, piece: pa.Table) -> Converted:
         """Every row of the piece is either in the table or rejected."""
 
-    def cut(self, table: pa.Table, splits: dict[str, Array]) -> Iterator[tuple[str, pa.Table]]:
-        """Pieces of `table`, given the row numbers of each split."""
+    def cut(self, table: Split, splits: dict[str, Array]) -> Iterator[tuple[str, pa.Table]]:
+        """Pieces of `table`, given the row numbers of each split, whose order they keep."""
         size = self.settings.shard_rows
         for split, rows in splits.items():
             rows = rows[: self.settings.max_rows]
             for start in range(0, len(rows), size):
-                yield split, table.take(rows[start : start + size])
+                wanted = rows[start : start + size]
+                yield split, table.take(wanted).take(wanted.argsort().argsort())
 
 
 def open_source(settings: DataSettings) -> Source:

@@ -15,6 +15,7 @@ from rdkit.Chem import rdDistGeom, rdEHTTools
 
 from preprocess.errors import RowError, UserError
 from preprocess.molecules import describe_features
+from preprocess.reader import Split
 from preprocess.settings import DataSettings
 from preprocess.sources import Converted, Source
 from preprocess.sources.labelled import convert_molecules
@@ -56,7 +57,7 @@ class Nci(Source):
         table = pa.table({"row": list(line_of.values()), "smiles": list(line_of)})
         order = np.random.RandomState(0).permutation(len(table))
         valid, test, train = np.split(order, [len(order) // 10, len(order) // 5])
-        return self.cut(table, {"train": train, "valid": valid, "test": test})
+        return self.cut(Split([table]), {"train": train, "valid": valid, "test": test})
 
     def convert(self, piece: pa.Table) -> Converted:
         smiles = piece["smiles"].to_pylist()

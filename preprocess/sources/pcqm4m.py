@@ -2,11 +2,14 @@
 
 import io
 import pickle
+import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import PurePosixPath
-from typing import Any
+from tempfile import NamedTemporaryFile
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +19,11 @@ from pyarrow import csv
 from preprocess.errors import UserError
 from preprocess.graphs import Array
 from preprocess.molecules import describe_features
+from preprocess.reader import Split
 from preprocess.settings import DataSettings
 from preprocess.sources import Converted, Source
 from preprocess.sources.labelled import convert_text_labels
-from preprocess.storage import Location, checksum
+from preprocess.storage import Location, stream_checksum
 
 TABLE, SPLITS = "raw/data.csv.gz", "split_dict.pt"
 OFFICIAL_URL = "https://dgl-data.s3-accelerate.amazonaws.com/dataset/OGB-LSC/"
@@ -42,6 +46,8 @@ class Pcqm4m(Source):
         if settings.download:
             name, md5 = ARCHIVES[settings.download]
             self.location = download(f"{OFFICIAL_URL}{name}.zip", md5, self.location)
+        else:
+            self.location = _downloaded_zip(self.location) or self.location
 
     @property
     def targets(self) -> list[str]:
@@ -50,63 +56,90 @@ class Pcqm4m(Source):
     def describe(self) -> dict[str, Any]:
         return {
             "dataset": "PCQM4M, with DFT HOMO–LUMO gaps in eV",
-            "sha256": {name: checksum(self._read(name)) for name in (TABLE, SPLITS)},
+            "sha256": {name: self._checksum(name) for name in (TABLE, SPLITS)},
             **describe_features(self.settings.featuriser),
         }
 
     def pieces(self) -> Iterator[tuple[str, pa.Table]]:
-        table = self._table()
+        # Splits name rows in any order, so the table is unpacked to disk, and mapped.
+        with NamedTemporaryFile(prefix="hot-") as unpacked:
+            with pa.ipc.new_stream(unpacked.name, self._schema) as writer:
+                for block in self._blocks():
+                    writer.write(block)
+            blocks = pa.ipc.open_stream(pa.memory_map(unpacked.name))
+            table = Split([pa.table(block) for block in blocks])
         return self.cut(table, self._splits(len(table)))
 
     def convert(self, piece: pa.Table) -> Converted:
         # Some official rows, with six-valent Si or P, break the rules of today's RDKit.
         return convert_text_labels(piece, self.targets, self.settings.featuriser, lenient=True)
 
-    def _read(self, name: str) -> bytes:
+    @property
+    def _schema(self) -> pa.Schema:
+        return pa.schema(
+            {"row": pa.int64()} | dict.fromkeys(["smiles", *self.targets], pa.string())
+        )
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[IO[bytes]]:
         """A file of the data set, which may lie one folder down, as the official zip has it."""
         place = self.location
         if place.is_file():
             try:
                 with place.open() as file, zipfile.ZipFile(file) as archive:
                     paths = [p for p in archive.namelist() if PurePosixPath(p).match(name)]
-                    return archive.read(_only(paths, place, name))
+                    yield archive.open(_only(paths, place, name))
             except (zipfile.BadZipFile, zlib.error) as error:
                 raise UserError(f"{place} is not PCQM4M's folder or zip: {error}") from error
+            return
         if not place.is_folder():
             raise UserError(f"data.path: {place} does not exist")
         paths = [name, *(f"{folder}/{name}" for folder, _ in ARCHIVES.values())]
-        return (place / _only([p for p in paths if (place / p).is_file()], place, name)).read()
+        path = _only([p for p in paths if (place / p).is_file()], place, name)
+        with (place / path).open() as file:
+            yield file
 
-    def _table(self) -> pa.Table:
-        columns = ["smiles", *self.targets]
+    def _checksum(self, name: str) -> str:
+        with self._open(name) as file:
+            return stream_checksum(file)
+
+    def _blocks(self) -> Iterator[pa.RecordBatch]:
+        columns, start = ["idx", *self._schema.names[1:]], 0
         options = csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.string()))
-        stream = pa.input_stream(pa.py_buffer(self._read(TABLE)), compression="gzip")
-        try:
-            table = csv.read_csv(stream, convert_options=options)
-        except (pa.ArrowInvalid, OSError) as error:
-            raise UserError(f"{self.location}: cannot read {TABLE}: {error}") from error
-        for column in ["idx", *columns]:
-            if table.column_names.count(column) != 1:
+        with NamedTemporaryFile(prefix="hot-") as copy:
+            with self._open(TABLE) as file:  # Arrow's reading threads must not call into Python.
+                shutil.copyfileobj(file, copy, 2**21)
+            copy.flush()
+            try:
+                blocks = csv.open_csv(pa.input_stream(copy.name, "gzip"), convert_options=options)
+                self._require_columns(blocks.schema.names, columns)
+                for block in blocks:
+                    numbers, *cells = (pc.utf8_trim_whitespace(block[name]) for name in columns)
+                    rows = pa.array(np.arange(start, start := start + len(block)))
+                    if not numbers.equals(rows.cast(pa.string())):
+                        raise UserError(
+                            f"{self.location}: the column 'idx' of {TABLE} must count the rows "
+                            "from 0, since the splits name rows by it; were rows sorted or removed?"
+                        )
+                    yield pa.record_batch([rows, *cells], schema=self._schema)
+            except (pa.ArrowInvalid, OSError) as error:
+                raise UserError(f"{self.location}: cannot read {TABLE}: {error}") from error
+
+    def _require_columns(self, header: list[str], columns: list[str]) -> None:
+        for column in columns:
+            if header.count(column) != 1:
                 raise UserError(
-                    f"{self.location}: {TABLE} needs one column {column!r}; "
-                    f"it has {table.column_names}"
+                    f"{self.location}: {TABLE} needs one column {column!r}; it has {header}"
                 )
-        rows = pa.array(np.arange(len(table)))
-        if table["idx"].type != rows.type or not table["idx"].combine_chunks().equals(rows):
-            raise UserError(
-                f"{self.location}: the column 'idx' of {TABLE} must count the rows from 0, "
-                "since the splits name rows by it; were rows sorted or removed?"
-            )
-        trimmed = {column: pc.utf8_trim_whitespace(table[column]) for column in columns}
-        return pa.table({"row": rows, **trimmed}).combine_chunks()
 
     def _splits(self, num_rows: int) -> dict[str, Array]:
         where = f"{self.location}: {SPLITS}"
-        loaded = _load_arrays(self._read(SPLITS), where)
+        with self._open(SPLITS) as file:
+            loaded = _load_arrays(file.read(), where)
         names = next((n for n in SPLIT_NAMES if set(n) == set(loaded)), None)
         if names is None:
             raise UserError(f"{where} has the splits {list(loaded)}, those of neither version")
-        splits = {name: loaded[name].astype(np.int64) for name in names}
+        splits = {name: loaded[name].astype(np.int64, copy=False) for name in names}
         rows = np.concatenate(list(splits.values()))
         if len(outside := rows[(rows < 0) | (rows >= num_rows)]):
             raise UserError(f"{where} names row {outside[0]}, but {TABLE} has {num_rows} rows")
@@ -128,6 +161,15 @@ def download(url: str, md5: str, folder: Location) -> Location:
     except (OSError, ValueError) as error:
         raise UserError(f"could not download {url}: {error}") from error
     return folder / name
+
+
+def _downloaded_zip(folder: Location) -> Location | None:
+    """The official zip in a folder that has no unpacked data."""
+    names = [name for name, _ in ARCHIVES.values()]
+    if not folder.is_folder() or {"raw", *names} & set(entries := folder.sizes()):
+        return None
+    zips = [f"{name}.zip" for name in names if f"{name}.zip" in entries]
+    return folder / _only(zips, folder, TABLE) if zips else None
 
 
 def _only(paths: list[str], place: Location, name: str) -> str:

@@ -35,9 +35,13 @@ def test_a_harmed_checkpoint_is_passed_over_with_a_warning(checkpoints, file, ha
     assert len(warnings) == 1 and checkpoints.at(4).name in warnings[0]
 
 
-def test_a_checkpoint_is_no_use_without_its_best_one(checkpoints):
+def test_losing_the_best_checkpoint_loses_no_later_step(checkpoints):
+    warnings = []
+    (checkpoints.at(3) / "optimizer.safetensors").delete()
+    assert checkpoints.newest(warnings.append) == HISTORY[3]
     (checkpoints.at(3) / "weights.safetensors").delete()
-    assert checkpoints.newest(print) == HISTORY[1]
+    assert checkpoints.newest(warnings.append) == Progress(4)
+    assert len(warnings) == 1 and "best weights so far are lost" in warnings[0]
 
 
 def test_pruning_keeps_the_best(checkpoints):

@@ -5,11 +5,16 @@ from itertools import product
 import pytest
 from torch.testing import assert_close
 
+from pipeline.cli.common import console
+from pipeline.cluster import Cluster
+from pipeline.inference import open_model
 from pipeline.journal import read_pages
+from pipeline.mlflow_access import open_client
 from pipeline.training.checkpoints import Checkpoints
+from pipeline.training_stage import train_and_register
 from tests.pipeline.plain import train_plainly
 from tests.pipeline.ranks import run_on_ranks
-from tests.support import small_pcqm, small_run, write_pcqm
+from tests.support import hot_json, overfitting_run, small_pcqm, small_run, write_pcqm
 
 pytestmark = pytest.mark.cluster
 STAGES, STEPS = range(4), 8  # Step 6 is an epoch's last, and has one row.
@@ -30,6 +35,10 @@ def runs(tmp_path_factory):
     rows = [("C", 1), ("[Na+].[Cl-]", 2), ("CCO", 3), ("CC(C)(C)" * 8, 4), ("C", 1), ("N", "")]
     splits = {"train": range(4), "valid": [4], "test": [5]}
     salts = write_pcqm(tmp_path_factory.mktemp("salts"), rows, splits)
+
+    star = [("*" + "(C)" * 200, 1), *rows]
+    hub = {"train": range(3), "valid": [3, 4, 5], "test": [6]}
+    hub = write_pcqm(tmp_path_factory.mktemp("hub"), star, hub)
 
     def new(stage, *overrides, workdir=None, data=data):
         common = [f"train.steps={STEPS}", "train.log_every=1", "train.clip=1"]
@@ -53,6 +62,11 @@ def runs(tmp_path_factory):
         plan(("moved", stage), 3, new((stage + 1) % 4, workdir=workdir))
         plan(("bf16", stage), 2, new(stage, "train.precision=bf16"))
         plan(("salts", stage), 2, new(stage, "train.batch_size=3", data=salts))
+    plan("hub", 2, new(3, "train.batch_size=1", data=hub))
+    plan("clock", 1, new(1, "train.checkpoint_seconds=1e-9", "train.validate_every=100"))
+    plan("overfitting", 1, overfitting_run(tmp_path_factory.mktemp("overfitting")))
+    plan("cut off", 1, new(1, "train.checkpoint_every=2", "train.validate_every=100"), 4)
+    plan("unfinished", 1, new(1), stop_after=6)
     for size, planned in plans.items():
         run_on_ranks(size, *planned)
     return runs
@@ -102,3 +116,44 @@ def test_a_worker_with_no_bond_or_no_row_trains(runs, stage):
     run = runs["salts", stage]
     expected = train_plainly(run)[2].checkpoints[STEPS].weights
     assert_close(last(run).weights, expected, **ROUNDING)
+
+
+def test_zero_3_with_a_hub_on_one_rank_and_no_row_on_the_other(runs):
+    expected = train_plainly(runs["hub"])[2].checkpoints[STEPS].weights
+    assert_close(last(runs["hub"]).weights, expected, **ROUNDING)
+
+
+def test_the_clock_takes_checkpoints_and_old_ones_are_pruned(runs):
+    checkpoints = Checkpoints(runs["clock"].checkpoints)
+    assert checkpoints.folder.children() == [checkpoints.at(STEPS - 1), checkpoints.at(STEPS)]
+
+
+def test_the_best_checkpoint_is_registered_not_the_last(runs):
+    run = runs["overfitting"]
+    report = train_and_register(run, console(), Cluster(1))
+    assert report["best_step"] < run.total_steps
+    best = Checkpoints(run.checkpoints).read(report["best_step"])
+    assert_close(open_model(report["model_uri"], run.job).weights, best.weights, atol=0, rtol=0)
+
+
+def test_the_checkpoint_before_a_cut_off_one_is_used(runs, capfd):
+    run = runs["cut off"]
+    newest = Checkpoints(run.checkpoints).at(5)
+    (newest / "weights.safetensors").write((newest / "weights.safetensors").read()[:1000])
+    (Checkpoints(run.checkpoints).at(6) / "model.json").write(b"{}")  # as a kill leaves it
+    run_on_ranks(1, (run, None))
+    assert capfd.readouterr().out.count("is passed over") == 2
+    assert run.result_file.read_json()["resumed_from_step"] == 4
+    assert_close(vars(last(run)), vars(last(runs["clock"])), atol=0, rtol=0)
+    assert history(run, "loss") == history(runs["clock"], "loss")
+
+
+def test_an_unfinished_run_is_evaluated_and_registered(runs):
+    run = runs["unfinished"]
+    workdir = f"workdir={run.job.workdir}"
+    best = Checkpoints(run.checkpoints).newest(print)
+    report = hot_json("evaluate", run.folder, workdir)
+    assert report["metrics"]["valid_mae"] == pytest.approx(best.best_value, abs=1e-5)
+    report = hot_json("models", "register", Checkpoints(run.checkpoints).at(7), workdir)
+    assert open_model(report["model_uri"], run.job).origin["step"] == 7
+    assert open_client(run.job, create=False).get_run(report["run_id"]).info.status == "RUNNING"

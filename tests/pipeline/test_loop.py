@@ -10,14 +10,21 @@ from pipeline.training.loader import Loader
 from pipeline.training.loop import learning_rate
 from pipeline.training.ranks import Ranks
 from preprocess.errors import UserError
+from preprocess.molecules import featurise
 from preprocess.reader import Split
+from preprocess.settings import FeaturiserSettings
 from tests.pipeline.plain import ListReporter, train_plainly
-from tests.support import MOLECULES, small_run, write_pcqm
+from tests.support import overfitting_run, small_run, write_pcqm
+
+
+def chains(rows):
+    graphs = featurise(["C" * (1 + row * 7 % 23) for row in rows], FeaturiserSettings()).table
+    return graphs.append_column("row", pa.array(rows))
 
 
 def loaders(shard_sizes, workers, batch_size, micro_batch_size=256, seed=0):
     parts = np.split(np.arange(sum(shard_sizes)), np.cumsum(shard_sizes)[:-1])
-    split = Split([pa.table({"row": part}) for part in parts])
+    split = Split([chains(part) for part in parts])
     settings = TrainSettings(batch_size=batch_size, micro_batch_size=micro_batch_size)
     return [Loader(split, settings, seed, Ranks(rank, workers)) for rank in range(workers)]
 
@@ -47,6 +54,14 @@ def test_every_row_is_seen_once_an_epoch_in_the_same_batches(shards, workers, ba
     assert [row for tables in slices for row in rows_in(tables)] == list(range(sum(shards)))
 
 
+def test_ranks_get_like_numbers_of_entries():
+    loader = loaders([500, 524], workers=64, batch_size=1024)[0]
+    atoms = [1 + share * 7 % 23 for share in loader.shares(0)]
+    entries = np.array([(3 * counts - 2).sum() for counts in atoms])
+    assert entries.sum() == loader.split.entries(np.arange(1024)).sum()
+    assert entries.max() < 1.02 * entries.mean()
+
+
 def test_the_order_depends_on_the_seed_and_the_epoch():
     (first,), (second,) = loaders([50], 1, 50), loaders([50], 1, 50, seed=1)
     orders = [first.global_batch(0), first.global_batch(1), second.global_batch(0)]
@@ -59,11 +74,7 @@ def test_the_rate_rises_and_falls_linearly():
 
 
 def test_it_overfits_and_keeps_the_best_step_not_the_last(tmp_path):
-    # The validation labels contradict the training labels, so learning makes them worse.
-    rows = [(s, i % 2) for i, s in enumerate(MOLECULES[:8])]
-    rows += [(s, 1 - gap) for s, gap in rows] + [("C", "")]
-    data = write_pcqm(tmp_path, rows, {"train": range(8), "valid": range(8, 16), "test": [16]})
-    run = small_run(data, tmp_path, "train.steps=60", "train.validate_every=7", "train.rate=1e-2")
+    run = overfitting_run(tmp_path)
 
     ending, progress, reporter = train_plainly(run)
 

@@ -32,7 +32,10 @@ def plan(data, storage, **settings):
 
 def build(data, storage, **settings):
     planned = plan(data, storage, **settings)
-    return Path(planned.folder.path), planned.run(planned.pieces(), lambda rows: None)
+    rows, done = planned.stage(), []
+    planned.convert(rows, done.append)
+    assert sum(done) == sum(rows.values())
+    return Path(planned.folder.path), planned.finish(rows)
 
 
 def contents(folder):
@@ -60,11 +63,12 @@ def test_same_input_same_bytes(pcqm, tmp_path):
 
 def test_only_missing_and_damaged_shards_are_redone(pcqm, tmp_path):
     folder, manifest = build(pcqm, tmp_path)
-    assert plan(pcqm, tmp_path).finished() == manifest
+    assert plan(pcqm, tmp_path).manifest() == manifest
     whole, inodes = contents(folder), {p.name: p.stat().st_mtime_ns for p in folder.glob("*.arrow")}
 
     (folder / "train-00000.arrow").write_bytes(b"cut off")
-    assert plan(pcqm, tmp_path).finished() is None
+    for by_size in (False, True):
+        assert manifest.damaged(Location.of(folder), by_size=by_size) == ["train-00000.arrow"]
     with pytest.raises(UserError, match=r"train-00000\.arrow is missing or damaged"):
         Split.open(Location.of(folder), manifest, "train", Location.of(tmp_path))
     for lost in ("manifest.json", "valid-00000.arrow", "receipts/valid-00000.arrow.json"):

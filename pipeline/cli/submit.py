@@ -1,0 +1,37 @@
+"""`hot submit`: a job for a Ray cluster."""
+
+from typing import Annotated
+
+import typer
+
+from pipeline.cli.common import AsJson, JobName, Overrides, console, print_report
+from pipeline.job_files import load_job
+from pipeline.remote import entrypoint
+
+
+def submit(
+    job: JobName,
+    address: Annotated[
+        str, typer.Option(metavar="URL", help="The head's Jobs API, such as http://HEAD:8265.")
+    ],
+    overrides: Overrides = None,
+    preprocess: Annotated[bool, typer.Option("--preprocess", help="Only write shards.")] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Follow the log, and exit with the job's result.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Send a job to a Ray cluster. Its token is read from RAY_AUTH_TOKEN."""
+    settings = load_job(job, overrides or [])
+    command = entrypoint(settings, "preprocess" if preprocess else "run")
+    from pipeline.submission import Submission
+
+    submission = Submission(address, settings.name)
+    submission.send(f"{command} --json" if wait else command)
+    report = {"submission_id": submission.id}
+    if not wait:
+        print_report(report | {"commands": submission.commands()}, as_json)
+        return
+    console().say("Submitted. Ctrl-C leaves the job running; then use:")
+    console().say("\n".join(f"  {line}" for line in submission.commands()))
+    print_report(report | submission.follow(console()), as_json)

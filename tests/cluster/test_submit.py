@@ -1,0 +1,104 @@
+"""`hot submit`, from a laptop to nodes that share no disk."""
+
+import csv
+import io
+import json
+import subprocess
+
+import pytest
+
+from tests.cluster.jobs import following, newest_step, registry, settings, submit
+from tests.support import assert_one_whole_run, wait_for
+
+pytestmark = pytest.mark.cluster
+
+
+def test_from_submit_to_a_prediction_in_a_third_process(lab):
+    nodes = [lab.add_node(), lab.add_node()]
+    job = settings(lab, "whole", "train.steps=20", "train.log_every=1", "data.shard_rows=2")
+
+    done = submit(lab, *job, "--preprocess", "--wait")
+    assert "2 nodes wrote the shards" in done.stderr and not lab.s3.keys("whole/runs")
+    done = submit(lab, *job, "--wait")
+
+    report = json.loads(done.stdout)
+    assert report["rows"]["train"] == 41 and report["shards"].startswith("s3://hot/whole/")
+    assert_one_whole_run(registry(lab), "whole", report, range(1, 21))
+    shards = [key for key in lab.s3.keys("whole/shards") if key.endswith(".arrow")]
+    for node in nodes:
+        assert len(list(node.disk.glob("hot-work/cache/*/*.arrow"))) == len(shards)
+    (lab.folder / "in.csv").write_text("smiles\nCCO\n")
+    uri = f"mlflow.tracking_uri={lab.tracking_uri}"
+    output = lab.hot("predict", report["model_uri"], "in.csv", uri).stdout
+    (row,) = csv.DictReader(io.StringIO(output))
+    assert 0 < float(row["prediction"]) < 20
+    scored = lab.hot("evaluate", report["model_uri"], uri, "storage=s3://hot/whole", "--json")
+    assert json.loads(scored.stdout)["metrics"] == pytest.approx(report["metrics"], abs=1e-5)
+
+    logs = [*lab.folder.glob("node*/hot-work/logs/*"), *lab.folder.glob("node*/ray/*/logs/*.*")]
+    written = [file.read_bytes() for file in [*logs, lab.folder / "mlflow.db"]]
+    written += map(lab.s3.read, lab.s3.keys("whole/"))
+    for name in ("AWS_SECRET_ACCESS_KEY", "RAY_AUTH_TOKEN"):
+        assert not any(lab.environment[name].encode() in content for content in written)
+
+
+def test_the_token_is_needed(lab):
+    job = settings(lab, "token")
+    assert "RAY_AUTH_TOKEN" in submit(lab, *job, env={"RAY_AUTH_TOKEN": "no"}, status=2).stderr
+
+
+def test_what_the_cluster_cannot_read_or_grant_is_an_early_error(lab):
+    def refusal(status, *overrides):
+        return submit(lab, *settings(lab, "early", *overrides), "--wait", status=status).stderr
+
+    assert f"{lab.folder}/none does not exist" in refusal(2, f"data.path={lab.folder}/none")
+    assert "cannot write to s3://no-bucket" in refusal(2, "storage=s3://no-bucket/x")
+    assert "did not grant 1 CPU(s) within" in refusal(1, "train.resource_wait=2")
+    lab.add_node()
+    assert "cannot see file:///mnt/volume" in refusal(2, "storage=file:///mnt/volume")
+
+
+def test_a_cluster_at_zero_is_waited_for_and_its_gpus_are_chosen(lab):
+    with following(lab, "gpus", "train.gpu=auto") as job:
+        job.until_said("Waiting up to")
+        lab.add_node("--num-cpus=2", "--num-gpus=2")
+        job.process.wait()
+    assert "Starting 2 GPU worker(s)" in job.log
+    # The node only claims them, and a worker must not carry on with another device.
+    assert job.process.returncode == 2 and "a GPU that its torch cannot use" in job.log
+
+
+def test_a_damaged_shard_is_named_and_mended(lab):
+    lab.add_node()
+    job = settings(lab, "damaged", "train.workers=1")
+    submit(lab, *job, "--preprocess", "--wait")
+    (key,) = [key for key in lab.s3.keys("damaged/") if key.endswith("train-00001.arrow")]
+    whole = lab.s3.read(key)
+    lab.s3.write(key, whole[::-1])
+    assert f"{key} is missing or damaged" in submit(lab, *job, "--wait", status=2).stderr
+    assert "Mending" in submit(lab, *job, "--preprocess", "--wait").stderr
+    assert lab.s3.read(key) == whole
+
+
+def test_the_printed_commands_work_and_stop_leaves_a_checkpoint(lab):
+    lab.add_node()
+    endless = ["train.workers=1", "train.steps=1000000", "train.validate_every=1000000"]
+    job = settings(lab, "stop", *endless, "train.checkpoint_every=1000000")
+    status, _, stop = json.loads(submit(lab, *job).stdout)["commands"]
+
+    def shell(command):
+        return subprocess.check_output(command, shell=True, env=lab.environment, text=True)
+
+    wait_for(lambda: any("/metrics/" in key for key in lab.s3.keys("stop/runs")))
+    assert "RUNNING" in shell(status)
+    assert "already training" in submit(lab, *job, "--wait", status=2).stderr
+    shell(stop)
+    wait_for(
+        lambda: (
+            newest_step(lab, "stop")
+            and not any(
+                "/drivers/" in key and not key.endswith("/") for key in lab.s3.keys("stop/")
+            )
+        ),
+        seconds=60,
+    )
