@@ -24,11 +24,12 @@ for _name, _value in {
 
 import mlflow as mlflow  # noqa: E402
 from mlflow import MlflowClient  # noqa: E402
-from mlflow.exceptions import MlflowException  # noqa: E402
+from mlflow.exceptions import MlflowException, RestException  # noqa: E402
 
 from pipeline.settings import Places  # noqa: E402
 from preprocess.errors import UserError, without_credentials  # noqa: E402
 
+_TRY_AGAIN = {408, 429, 500, 502, 503, 504}
 _UNANSWERED = (
     requests.ConnectionError,
     requests.Timeout,
@@ -47,8 +48,13 @@ def open_client(places: Places, *, create: bool) -> MlflowClient:
             )
         with FileLock(places.local / ".mlflow.lock"):  # Two commands must not both make its tables.
             _require_unmoved(MlflowClient(uri, uri), places)
+    # These also set variables, which would hand a password in the URI to each child process.
+    before = dict(os.environ)
     mlflow.set_tracking_uri(uri)
     mlflow.set_registry_uri(uri)
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
     try:
         return MlflowClient(uri, uri)
     except ModuleNotFoundError as error:
@@ -79,10 +85,20 @@ def require_server(places: Places) -> None:
     from mlflow.utils.rest_utils import http_request
 
     uri = places.tracking_uri
-    open_client(places, create=True).search_experiments(max_results=1)
+    client = open_client(places, create=True)
     if not uri.startswith(("http://", "https://")):
         return
-    reply = http_request(get_default_host_creds(uri), "/version", "GET")
+    # MLflow's client loses the status of a reply that comes from a proxy.
+    server = get_default_host_creds(uri)
+    search = "/api/2.0/mlflow/experiments/search"
+    status = http_request(server, search, "POST", json={"max_results": 1}).status_code
+    if status in (401, 403):
+        raise UserError(
+            f"MLflow at {without_credentials(uri)} answers {status}; check MLFLOW_TRACKING_TOKEN, "
+            "or MLFLOW_TRACKING_USERNAME and _PASSWORD, and the server's --allowed-hosts"
+        )
+    client.search_experiments(max_results=1)
+    reply = http_request(server, "/version", "GET")
     if reply.ok and re.match(r"[012]\.\d", reply.text):
         raise UserError(
             f"MLflow at {without_credentials(uri)} is version {reply.text.strip()}, "
@@ -94,9 +110,13 @@ def is_outage(error: BaseException | None) -> bool:
     """Whether the server is away, as opposed to refusing: a 401 or 403 is no outage."""
     while error is not None:
         if isinstance(error, requests.HTTPError):
-            return error.response is not None and error.response.status_code >= 500
+            return error.response is not None and error.response.status_code in _TRY_AGAIN
         if isinstance(error, _UNANSWERED):
             return not isinstance(error, requests.exceptions.SSLError)
+        if isinstance(error, RestException):
+            return error.get_http_status_code() in _TRY_AGAIN
+        if status := re.search(r"failed with error code (\d+)", str(error)):
+            return int(status[1]) in _TRY_AGAIN
         error = error.__cause__ or error.__context__
     return False
 
@@ -119,9 +139,4 @@ def explained(places: Places) -> Iterator[None]:
         yield
     except (MlflowException, SQLAlchemyError) as error:
         cause = str(error).strip().splitlines()[0][:400]
-        if re.search(r"error code 40[13]|UNAUTHENTICATED|PERMISSION_DENIED", cause):
-            cause += (
-                "\nCheck MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or "
-                "MLFLOW_TRACKING_TOKEN, and that the server's --allowed-hosts lists this name."
-            )
         raise UserError(without_credentials(f"MLflow at {places.tracking_uri}: {cause}")) from error

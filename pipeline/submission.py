@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from pipeline.console import Console
@@ -34,8 +35,10 @@ class Submission:
     def send(self, entrypoint: str) -> None:
         for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # Ray would put them first.
             os.environ.pop(name, None)
-        if os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):
-            os.environ.setdefault("RAY_AUTH_MODE", "token")
+        # Without a token, Ray's client would not even try a cluster that needs none.
+        given = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
+        has_token = given or (Path.home() / ".ray/auth_token").is_file()
+        os.environ.setdefault("RAY_AUTH_MODE", "token" if has_token else "disabled")
         from ray.job_submission import JobSubmissionClient
 
         with self._explained():
@@ -47,7 +50,7 @@ class Submission:
             )
 
     def commands(self) -> list[str]:
-        mode = "RAY_AUTH_MODE=token " if os.environ.get("RAY_AUTH_MODE") == "token" else ""
+        mode = f"RAY_AUTH_MODE={shlex.quote(os.environ['RAY_AUTH_MODE'])} "
         return [
             f"{mode}ray job {verb} --address {shlex.quote(self.address)} {self.id}"
             for verb in ("status", "logs --follow", "stop")

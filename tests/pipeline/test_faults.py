@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -13,10 +14,19 @@ from torch.testing import assert_close
 
 from pipeline.mlflow_access import mlflow
 from tests.pipeline.ranks import run_on_ranks
-from tests.support import HOT, hot, hot_json, small_run, small_settings, wait_for
+from tests.support import (
+    HOT,
+    assert_one_whole_run,
+    hot,
+    hot_json,
+    small_run,
+    small_settings,
+    unavailable,
+    wait_for,
+)
 
 pytestmark = pytest.mark.cluster
-STEPS = 400
+STEPS = 240
 SETTINGS = [
     f"train.steps={STEPS}",
     "train.checkpoint_every=20",
@@ -51,12 +61,18 @@ def is_alive(process):
     return False
 
 
+def command_of(process):
+    with suppress(psutil.NoSuchProcess):
+        return " ".join(process.cmdline())
+    return ""
+
+
 @contextmanager
-def training(workdir, *arguments):
+def training(workdir, *arguments, **options):
     """The command once it has written a new checkpoint. Nothing of it may outlive the block."""
     before = newest_step(workdir)
     command = [HOT, "run", *arguments, "--json"]
-    with psutil.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as driver:
+    with psutil.Popen(command, stdout=subprocess.PIPE, start_new_session=True, **options) as driver:
         family = [driver]
         try:
             wait_for(lambda: newest_step(workdir) > before or driver.poll() is not None)
@@ -71,11 +87,7 @@ def training(workdir, *arguments):
 def assert_nothing_lost(workdir, report, unbroken):
     assert_close(last_weights(workdir), unbroken, atol=0, rtol=0)
     client = mlflow.MlflowClient(*[f"sqlite:///{workdir}/mlflow.db"] * 2)
-    (run,) = client.search_runs([client.get_experiment_by_name("hot").experiment_id])
-    assert (run.info.run_id, run.info.status) == (report["run_id"], "FINISHED")
-    steps = [metric.step for metric in client.get_metric_history(report["run_id"], "loss")]
-    assert len(set(steps)) == len(steps) and set(steps) >= set(range(10, STEPS + 1, 10))
-    assert len(client.search_model_versions()) == 1
+    assert_one_whole_run(client, "hot", report, range(10, STEPS + 1, 10))
 
 
 def test_the_same_command_resumes_whatever_ended_it(pcqm, tmp_path, unbroken):
@@ -95,15 +107,46 @@ def test_the_same_command_resumes_whatever_ended_it(pcqm, tmp_path, unbroken):
     assert_nothing_lost(tmp_path, report, unbroken)
 
 
-def test_a_killed_worker_is_replaced_and_a_second_driver_refused(pcqm, tmp_path, unbroken):
+def test_a_killed_worker_is_replaced(pcqm, tmp_path, unbroken):
     arguments = small_settings(pcqm, tmp_path, *SETTINGS)
     with training(tmp_path, *arguments) as driver:
         family = driver.children(recursive=True)
-        next(p for p in family if "RayTrainWorker" in " ".join(p.cmdline())).kill()
-        assert "already training" in hot("run", *arguments, status=2).stderr
+        next(p for p in family if "RayTrainWorker" in command_of(p)).kill()
+        wait_for(lambda: not any("RayTrainWorker" in command_of(p) for p in family))
         report = json.loads(driver.communicate()[0])
     assert report["resumed_from_step"] > 0
     assert_nothing_lost(tmp_path, report, unbroken)
+
+
+def test_the_same_run_is_refused_and_another_seed_runs_beside_it(pcqm, tmp_path):
+    arguments = small_settings(pcqm, tmp_path, "train.workers=1", "train.steps=1000000")
+    with training(tmp_path, *arguments) as driver:
+        assert "already training" in hot("run", *arguments, status=2).stderr
+        assert hot_json("run", *arguments, "seed=1", "train.steps=2")["model_uri"]
+        driver.terminate()
+        assert driver.wait() == 128 + signal.SIGTERM
+
+
+def test_a_full_disk_is_named_and_the_last_checkpoint_is_whole(pcqm, tmp_path, unbroken):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", tmp_path]).returncode:
+        unavailable("needs the right to mount a small disk")
+    try:
+        arguments = small_settings(pcqm, tmp_path, *SETTINGS)
+        with training(tmp_path, *arguments, stderr=subprocess.PIPE) as driver:
+            with (tmp_path / "ballast").open("wb", buffering=0) as ballast:
+                while driver.poll() is None:  # Pruning frees some room.
+                    with suppress(OSError):
+                        ballast.write(bytes(2**20))
+                    time.sleep(0.01)
+            stderr = driver.stderr.read().decode()
+        assert driver.returncode == 2 and "Traceback" not in stderr
+        assert f"No space left on device: '{tmp_path}/runs/" in stderr
+        (tmp_path / "ballast").unlink()
+        reached, report = newest_step(tmp_path), hot_json("run", *arguments)
+        assert report["resumed_from_step"] == reached
+        assert_nothing_lost(tmp_path, report, unbroken)
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 def test_a_loss_that_is_not_finite_ends_the_run_with_a_message(pcqm, tmp_path):

@@ -1,0 +1,75 @@
+"""Part of scale.py: how soon a new worker trains, and how much memory is its own.
+
+Arguments: the time at which the process was started, the shards, the step to resume at, the job.
+"""
+
+import json
+import os
+import sys
+import time
+from dataclasses import replace
+from tempfile import TemporaryDirectory
+
+import psutil
+import torch
+
+from pipeline.job_files import load_job
+from pipeline.model_files import StoredModel
+from pipeline.runs import Run
+from pipeline.training.checkpoints import Checkpoints
+from pipeline.training.ranks import Ranks
+from preprocess.shards import Manifest
+from preprocess.storage import Location
+
+STEPS = 50
+
+
+class Stopwatch:
+    """Stands where the driver would."""
+
+    def __init__(self, start: float) -> None:
+        self._start, self._steps = start, -1
+        self.figures: dict[str, float] = {}
+
+    def say(self, message: str) -> None:
+        print(message, file=sys.stderr)
+
+    def show(self, step: int, metrics: dict[str, float]) -> None:
+        self._steps += 1
+        if self._steps == 0:
+            self.figures |= {"step": step, "seconds": round(time.time() - self._start, 1)}
+        memory = psutil.Process().memory_info()
+        self.figures["private_mib"] = (memory.rss - memory.shared) // 2**20  # no mapped file
+
+    def wants_stop(self) -> bool:
+        return self._steps >= STEPS
+
+
+def move_checkpoint(run: Run, step: int) -> None:
+    """Renumbers the newest checkpoint, which spares the hours of training up to `step`."""
+    checkpoints = Checkpoints(run.checkpoints)
+    newest = checkpoints.newest(print)
+    model, snapshot = StoredModel.read(checkpoints.at(newest.step)), checkpoints.read(newest.step)
+    checkpoints.write(replace(newest, step=step), model, snapshot, {})
+
+
+def main(start: str, shards: str, step: str, name: str, *overrides: str) -> None:
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", DS_ACCELERATOR="cpu")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    from pipeline.training.worker import work
+
+    torch.set_num_threads(1)
+    job, folder = load_job(name, overrides), Location.of(shards)
+    run = Run(job, Location.of(job.storage_uri), folder, Manifest.read(folder))
+    if int(step):
+        move_checkpoint(run, int(step))
+    stopwatch = Stopwatch(float(start))
+    with TemporaryDirectory() as meeting:
+        torch.distributed.init_process_group("gloo", f"file://{meeting}/store", None, 1, 0)
+        work(run, Ranks.join(60), torch.device("cpu"), stopwatch)
+        torch.distributed.destroy_process_group()
+    print(json.dumps(stopwatch.figures))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

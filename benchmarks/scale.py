@@ -1,0 +1,115 @@
+"""Preprocessing and training at PCQM4M's full size, on a table that repeats a sample's molecules.
+
+python benchmarks/scale.py SAMPLE FOLDER [--rows 100000 --rows 1000000 --rows 3700000]
+"""
+
+import gzip
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import torch
+import typer
+from pyarrow import csv
+
+from pipeline.job_files import load_job
+from pipeline.settings import TrainSettings
+from pipeline.training.loader import Loader
+from pipeline.training.ranks import Ranks
+from preprocess.reader import Split
+from preprocess.shards import Manifest
+from preprocess.storage import Location
+
+HOT = str(Path(sys.executable).with_name("hot"))
+MIB = 2**20
+SIMULATED_WORKERS = 64
+VALIDATION_SHARE = 0.02  # as in version 2
+
+
+def make_table(sample: Path, folder: Path, rows: int) -> None:
+    """In the official layout, with rows drawn at random from the sample's labelled ones."""
+    table = csv.read_csv(sample / "raw/data.csv.gz").drop_null()
+    random = np.random.default_rng(0)
+    table = table.take(random.integers(len(table), size=rows))
+    (folder / "raw").mkdir(parents=True, exist_ok=True)
+    with gzip.GzipFile(folder / "raw/data.csv.gz", "wb", compresslevel=3, mtime=0) as file:
+        csv.write_csv(table.set_column(0, "idx", pa.array(np.arange(rows))), file)
+    held = int(rows * VALIDATION_SHARE)
+    valid, test, train = np.split(random.permutation(rows), [held, 2 * held])
+    torch.save({"train": train, "valid": valid, "test": test}, folder / "split_dict.pt")
+
+
+def preprocess(settings: list[str]) -> dict[str, Any]:
+    """Memory is the proportional set size, so that shared pages count once."""
+    start, peak, driver_peak = time.monotonic(), 0, 0
+    with psutil.Popen([HOT, "preprocess", *settings, "--json"], stdout=subprocess.PIPE) as driver:
+        while driver.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                family = [driver, *driver.children(recursive=True)]
+                sizes = [process.memory_full_info().pss for process in family]
+                peak, driver_peak = max(peak, sum(sizes)), max(driver_peak, sizes[0])
+            time.sleep(1)
+        report = json.load(driver.stdout)
+    return {
+        "shards": report["shards"],
+        "seconds": round(time.monotonic() - start),
+        "peak_mib": peak // MIB,
+        "driver_peak_mib": driver_peak // MIB,
+    }
+
+
+def first_step(settings: list[str], shards: str, step: int) -> dict[str, float]:
+    """A real worker, without Ray, in a new process that stops after its first steps."""
+    script = Path(__file__).with_name("first_step.py")
+    command = [sys.executable, script, str(time.time()), shards, str(step), *settings]
+    return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+
+
+def simulate_workers(shards: Location) -> dict[str, Any]:
+    split = Split.open(shards, Manifest.read(shards), "train", shards)
+    loader = Loader(split, TrainSettings(), 0, Ranks(0, SIMULATED_WORKERS))
+    entries, seen = split.entries(np.arange(len(split))), np.zeros(len(split), np.int32)
+    excess: dict[str, list[float]] = {"in_order": [], "dealt": []}
+    for step in range(loader.settings.steps_per_epoch(len(split))):
+        shares, batch = loader.shares(step), loader.global_batch(step)
+        np.add.at(seen, np.concatenate(shares), 1)
+        if len(batch) == loader.settings.batch_size:
+            for name, parts in zip(excess, [np.split(batch, len(shares)), shares], strict=True):
+                loads = np.array([entries[part].sum() for part in parts])
+                excess[name].append(100 * (loads.max() / loads.mean() - 1))
+    return {"each_row_once": bool((seen == 1).all())} | {
+        f"heaviest_rank_percent_{name}": {"mean": np.mean(e).round(1), "worst": np.max(e).round(1)}
+        for name, e in excess.items()
+    }
+
+
+def main(
+    sample: Path, folder: Path, rows: Annotated[list[int] | None, typer.Option()] = None
+) -> None:
+    """FOLDER must be new, and takes about 2 GB."""
+    folder.mkdir(parents=True)
+    for size in rows or [100_000, 1_000_000, 3_700_000]:
+        data = folder / f"table-{size}"
+        make_table(sample, data, size)
+        settings = [
+            *("pcqm4m-tiny", f"data.path={data}", f"workdir={folder}", "train.workers=1"),
+            *("data.max_rows=null", "data.shard_rows=32768"),
+        ]
+        result = {"rows": size, "preprocess": (written := preprocess(settings))}
+        shards = Location.of(written["shards"])
+        training = load_job(settings[0], settings[1:]).train
+        deep = int(0.9 * training.steps_per_epoch(Manifest.read(shards).rows["train"]))
+        result["start"] = first_step(settings, str(shards), 0)
+        result["resume"] = first_step(settings, str(shards), deep)
+        print(json.dumps(result | simulate_workers(shards)), flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,61 @@
+"""The lock for object storage, on a real S3 server."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from pipeline import locks
+from pipeline.locks import sole_driver
+from preprocess.errors import UserError
+from preprocess.storage import Location
+from tests.servers import S3Server
+from tests.support import wait_for
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as s3, pytest.MonkeyPatch.context() as patch:
+        for name, value in s3.environment.items():
+            patch.setenv(name, value)
+        patch.setattr(locks, "BEAT_SECONDS", 0.2)
+        yield Location.of("s3://hot/locks").proven()
+
+
+def test_a_second_driver_is_refused_until_the_first_ends(bucket):
+    with sole_driver(bucket / "run", print, queue=False):
+        refused = pytest.raises(UserError, match="already training")
+        with refused, sole_driver(bucket / "run", print, queue=False):
+            pass
+    said = []
+    with sole_driver(bucket / "run", said.append, queue=False):
+        assert not said
+
+
+def test_a_dead_driver_is_waited_out(bucket):
+    dead = bucket / "dead/drivers/0"
+    dead.write_json({"holds": True, "beat": "last"})
+    with sole_driver(bucket / "dead", print, queue=False):
+        assert not dead.is_file()
+
+
+def test_drivers_that_start_together_take_turns(bucket):
+    inside = []
+
+    def drive(number):
+        with sole_driver(bucket / "race", print, queue=True):
+            inside.append(number)
+            time.sleep(0.5)
+            inside.append(number)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(drive, range(3)))
+    assert inside[::2] == inside[1::2] and sorted(inside[::2]) == [0, 1, 2]
+
+
+def test_a_driver_that_was_taken_for_dead_learns_of_it(bucket):
+    with sole_driver(bucket / "lost", print, queue=False) as lock:
+        (file,) = (bucket / "lost/drivers").children()
+        assert wait_for(lambda: file.delete() or lock.is_lost, seconds=30)

@@ -1,0 +1,72 @@
+"""Servers that would let a run fail at its end are refused before it starts."""
+
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from pipeline.job_files import load_places
+from pipeline.mlflow_access import explained, is_outage, open_client, require_server
+from pipeline.tracking import open_run
+from preprocess.errors import UserError
+from tests.servers import LOOPBACK, free_port
+
+
+@contextmanager
+def answering(status, version):
+    """Stands for a proxy in front of MLflow, or for an old server."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(version if self.path == "/version" else b"{}")
+
+        do_GET = do_POST = answer
+
+    with HTTPServer((LOOPBACK, 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://{LOOPBACK}:{server.server_port}"
+        server.shutdown()
+
+
+def refusal(uri):
+    places = load_places([f"mlflow.tracking_uri={uri}"])
+    with pytest.raises(UserError) as caught, explained(places):
+        require_server(places)
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("status", "outage", "words"),
+    [
+        (200, False, "is version 2.22.0"),
+        (401, False, "MLFLOW_TRACKING_TOKEN"),
+        (403, False, "--allowed-hosts"),
+        (503, True, "MLflow at http"),
+    ],
+)
+def test_a_refusal_is_no_outage(status, outage, words):
+    with answering(status, b"2.22.0") as uri:
+        error = refusal(uri)
+    assert words in str(error) and is_outage(error) == outage
+
+
+def test_no_answer_is_an_outage_and_shows_no_password():
+    error = refusal(f"http://me:hunter2@{LOOPBACK}:{free_port()}")
+    assert is_outage(error) and "hunter2" not in str(error)
+
+
+def test_a_missing_database_driver_is_named():
+    assert "MySQLdb" in str(refusal(f"mysql://{LOOPBACK}:{free_port()}/mlflow"))
+
+
+def test_a_moved_workdir_is_explained(tmp_path):
+    origin = {"token": "t", "job": "job", "run": "run"}
+    first = open_run(load_places([f"workdir={tmp_path}/a"]), origin)
+    assert open_run(load_places([f"workdir={tmp_path}/a", "mlflow.experiment=x"]), origin) == first
+    (tmp_path / "a").rename(tmp_path / "b")
+    with pytest.raises(UserError, match="was moved from"):
+        open_client(load_places([f"workdir={tmp_path}/b"]), create=False)
