@@ -1,0 +1,1 @@
+"""The image and the Kubernetes manifests. `hot manifest` takes its default templates from here."""
