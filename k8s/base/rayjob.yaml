@@ -1,0 +1,105 @@
+# What every job shares. An overlay adds the entrypoint and the size of the worker pods.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: hot
+  labels:
+    app.kubernetes.io/name: hot
+spec:
+  # Each retry is a new cluster, on which the same entrypoint resumes from storage.
+  backoffLimit: 3
+  preRunningDeadlineSeconds: 1800
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions:
+      mode: token
+    autoscalerOptions:
+      securityContext: &unprivileged
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"  # No worker runs here.
+      template:
+        metadata: &never-evicted
+          annotations:
+            cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+            karpenter.sh/do-not-disrupt: "true"
+        spec:
+          affinity: &off-spot-nodes
+            nodeAffinity:
+              requiredDuringSchedulingIgnoredDuringExecution:
+                nodeSelectorTerms:
+                  - matchExpressions:
+                      - {key: cloud.google.com/gke-preemptible, operator: NotIn, values: ["true"]}
+                      - {key: cloud.google.com/gke-spot, operator: NotIn, values: ["true"]}
+                      - {key: eks.amazonaws.com/capacityType, operator: NotIn, values: [SPOT]}
+                      - {key: karpenter.sh/capacity-type, operator: NotIn, values: [spot]}
+                      - {key: kubernetes.azure.com/scalesetpriority, operator: NotIn, values: [spot]}
+          restartPolicy: Never
+          securityContext: &not-root
+            runAsNonRoot: true
+            seccompProfile: {type: RuntimeDefault}
+          terminationGracePeriodSeconds: &grace 120
+          containers:
+            - &ray
+              name: ray
+              image: &image higher-order-transformers:0.1.0-cpu
+              env:
+                # On SIGTERM, Ray marks its node as draining and leaves this long for a checkpoint.
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
+              envFrom:
+                # Optional, since a service account may give the access instead.
+                - secretRef: {name: hot-credentials, optional: true}
+              resources:
+                requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 10Gi}
+                limits: {cpu: "2", memory: 8Gi}
+              securityContext: *unprivileged
+              startupProbe:
+                httpGet: &health {path: /api/healthz, port: 52365}
+                periodSeconds: 5
+                timeoutSeconds: 5
+                failureThreshold: 60
+              readinessProbe: {httpGet: *health, timeoutSeconds: 5, failureThreshold: 12}
+              # Patient, because a busy node answers late and a restart loses steps.
+              livenessProbe: {httpGet: *health, timeoutSeconds: 10, failureThreshold: 30}
+              volumeMounts:
+                - {name: home, mountPath: /home/hot}
+                - {name: shared-memory, mountPath: /dev/shm}
+          volumes: &volumes
+            - {name: home, emptyDir: {}}
+            - {name: shared-memory, emptyDir: {medium: Memory}}
+    workerGroupSpecs:
+      - groupName: workers
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 1
+        rayStartParams: {}
+        template:
+          spec:
+            automountServiceAccountToken: false
+            restartPolicy: Never
+            securityContext: *not-root
+            terminationGracePeriodSeconds: *grace
+            tolerations:
+              - {key: cloud.google.com/gke-spot, operator: Exists, effect: NoSchedule}
+              - {key: kubernetes.azure.com/scalesetpriority, operator: Exists, effect: NoSchedule}
+            containers:
+              - *ray
+            volumes: *volumes
+  # This pod submits the entrypoint and follows its log. Losing it too often fails the attempt.
+  submitterPodTemplate:
+    metadata: *never-evicted
+    spec:
+      affinity: *off-spot-nodes
+      automountServiceAccountToken: false
+      restartPolicy: Never
+      securityContext: *not-root
+      containers:
+        - name: submitter
+          image: *image
+          resources:
+            requests: {cpu: 200m, memory: 512Mi}
+            limits: {cpu: "1", memory: 1Gi}
+          securityContext: *unprivileged

@@ -1,0 +1,6 @@
+# An MLflow server at http://mlflow:5000. It needs the Secret `mlflow`: see docs/kubernetes.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - postgres.yaml
+  - server.yaml
