@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli import models, submit
+from pipeline.cli import manifest, models, submit
 from pipeline.cli.common import (
     AsJson,
     JobName,
@@ -148,6 +148,7 @@ def jobs(job: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = 
 
 
 app.command()(submit.submit)
+app.command()(manifest.manifest)
 
 
 def main() -> None:

@@ -1,0 +1,32 @@
+"""The `hot manifest` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from pipeline.cli.common import JobName, Overrides
+from pipeline.job_files import load_job
+from pipeline.remote import Stage
+
+
+def manifest(
+    job: JobName,
+    overrides: Overrides = None,
+    template: Annotated[
+        typer.FileBinaryRead | None,
+        typer.Option(metavar="FILE", help="Your own RayJob; - is standard input."),
+    ] = None,
+    image: Annotated[str | None, typer.Option(help="Replaces the template's image.")] = None,
+    preprocess: Annotated[bool, typer.Option("--preprocess", help="Only preprocess.")] = False,
+) -> None:
+    """Print a RayJob for `kubectl apply -f -`."""
+    settings = load_job(job, overrides or [])
+    from pipeline.manifest import default_template, render
+    from pipeline.manifest_template import Template
+
+    stage: Stage = "preprocess" if preprocess else "run"
+    start = (
+        Template.read(template, template.name) if template else default_template(settings, stage)
+    )
+    sys.stdout.write(render(settings, stage, start, image))
