@@ -4,7 +4,9 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: run test test-cluster lint install torch constraints
+SERVERS := etcd=3.4.16 kubernetes-client=1.34.3 kubernetes-server=1.34.3 postgresql=17.10
+
+.PHONY: run test test-cluster lint install servers torch constraints
 
 run: install
 	$(BIN)/hot run quickstart
@@ -26,6 +28,15 @@ install: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(MAKE) torch
 	$(PIP) install --quiet --constraint constraints.txt --editable '.[test]'
+	touch $@
+
+# The servers that the cluster tests start, from conda-forge.
+servers: .servers/.installed
+
+.servers/.installed: Makefile
+	rm -rf .servers
+	micromamba create --yes --quiet --prefix '$(CURDIR)/.servers' --override-channels \
+		--channel conda-forge $(SERVERS)
 	touch $@
 
 # On Linux, PyPI's torch brings gigabytes of CUDA. Without a GPU, take the CPU build: from pip's
