@@ -1,0 +1,73 @@
+"""Ways to render a RayJob and to look into it."""
+
+import io
+import json
+import os
+import shutil
+
+from ruamel.yaml import YAML
+
+from pipeline.job_files import load_job
+from pipeline.manifest import default_template, render
+from pipeline.manifest_template import Template
+from tests.support import ROOT, unavailable
+
+PLACES = ["data.path=s3://b/data", "storage=s3://b/hot", "mlflow.tracking_uri=http://mlflow:5000"]
+OVERLAYS = sorted(folder.name for folder in (ROOT / "k8s/overlays").iterdir())
+TEAM_TEMPLATE = ROOT / "tests/k8s/team.yaml"
+AWKWARD_NAMES = [
+    "007", "1e3", "no", "y", "Null", "2026-01-31", "0o17", "~", "-", "模型", "Größe 😀", "x" * 200,
+    "a" * 33 + "-b", "a #b", "a\nb", "a\x85b\u2028c", "*a &b !c", "a'b\"c\\", "$(id) `id`;",
+]  # fmt: skip
+
+
+def program(name):
+    search_path = os.pathsep.join([str(ROOT / ".servers/bin"), os.environ["PATH"]])
+    return shutil.which(name, path=search_path) or unavailable(f"needs {name}: `make servers`")
+
+
+def documents(text):
+    return list(YAML(typ="safe", pure=True).load_all(text))
+
+
+def team_job():
+    return documents(TEAM_TEMPLATE.read_text())[0]
+
+
+def manifest_text(*overrides, template=None, stage="run", image=None):
+    """`template` is a RayJob, or a file's bytes."""
+    job = load_job("pcqm4m-base", [*PLACES, *overrides])
+    if template is None:
+        return render(job, stage, default_template(job, stage), image)
+    content = template if isinstance(template, bytes) else json.dumps(template).encode()
+    return render(job, stage, Template.read(io.BytesIO(content), "team.yaml"), image)
+
+
+def manifest(*overrides, **options):
+    [ray_job] = documents(manifest_text(*overrides, **options))
+    return ray_job
+
+
+def cluster(ray_job):
+    return ray_job["spec"]["rayClusterSpec"]
+
+
+def head(ray_job):
+    return cluster(ray_job)["headGroupSpec"]
+
+
+def workers(ray_job):
+    return cluster(ray_job)["workerGroupSpecs"][0]
+
+
+def container(group):
+    return group["template"]["spec"]["containers"][0]
+
+
+def pods(ray_job):
+    submitter = ray_job["spec"]["submitterPodTemplate"]
+    return [head(ray_job)["template"], workers(ray_job)["template"], submitter]
+
+
+def replicas(ray_job):
+    return tuple(workers(ray_job)[key] for key in ("minReplicas", "replicas", "maxReplicas"))
