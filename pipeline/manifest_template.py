@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import jsonpatch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -29,7 +29,7 @@ class Template:
         return cls(f"the {overlay} template", [ray_job], ray_job)
 
     @classmethod
-    def read(cls, file: BinaryIO, name: str) -> "Template":
+    def read(cls, file: IO[bytes], name: str) -> "Template":
         documents = read_documents(file, name)
         if not all(isinstance(document, dict) and "kind" in document for document in documents):
             raise UserError(f"{name} is no Kubernetes manifest: each document needs a `kind`")

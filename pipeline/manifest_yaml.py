@@ -4,7 +4,7 @@ import json
 import re
 import warnings
 from io import StringIO
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
@@ -21,7 +21,7 @@ _TAG = "tag:yaml.org,2002:"
 _PLAIN_TEXT = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z/][\w./-]*", re.ASCII)
 
 
-def read_documents(file: BinaryIO, name: str) -> list[Any]:
+def read_documents(file: IO[bytes], name: str) -> list[Any]:
     """Each document that is not empty, as JSON data in which no two places share a value."""
     content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
