@@ -11,12 +11,18 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.representer import SafeRepresenter
+from ruamel.yaml.resolver import VersionedResolver
 
 from preprocess.errors import UserError
 
 MAX_BYTES = 2**18
 MAX_EXPANDED_BYTES = 2**21
+MAX_DEPTH = 64
 _BYTES_PER_NODE = 16
+# ruamel.yaml lets Python's own errors out, for `!!bool maybe` and the like.
+_PARSER_FAULTS = (
+    YAMLError, AssertionError, LookupError, OverflowError, RecursionError, TypeError, ValueError,
+)  # fmt: skip
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TEXT = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z/][\w./-]*", re.ASCII)
 
@@ -26,17 +32,19 @@ def read_documents(file: IO[bytes], name: str) -> list[Any]:
     content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise UserError(f"{name} is no template: it is larger than {MAX_BYTES // 1024} KiB")
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Resolver, yaml.Constructor = _Resolver, _Constructor
     try:
         with warnings.catch_warnings(action="ignore"):
-            _refuse_alias_bombs(list(_reader().compose_all(content)), name)
-            documents = [item for item in _reader().load_all(content) if item is not None]
-        return json.loads(json.dumps(documents, allow_nan=False))
+            roots = list(yaml.compose_all(content))
+            _refuse_bombs(roots, name)
+            documents = [yaml.constructor.construct_document(root) for root in roots]
+        return [item for item in json.loads(json.dumps(documents, allow_nan=False)) if item]
     except MarkedYAMLError as error:
         where = f"{name}, line {error.problem_mark.line + 1}" if error.problem_mark else name
-        raise UserError(f"{where} is not valid YAML: {error.problem}") from None
-    except (YAMLError, AssertionError, LookupError, RecursionError, TypeError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"{name} is not YAML that Kubernetes takes: {cause}") from None
+        raise UserError(f"{where} is not valid YAML: {_brief(error.problem)}") from None
+    except _PARSER_FAULTS as error:
+        raise UserError(f"{name} is not YAML that Kubernetes takes: {_brief(error)}") from None
 
 
 def write_documents(documents: list[Any]) -> str:
@@ -50,28 +58,34 @@ def write_documents(documents: list[Any]) -> str:
     return text.getvalue()
 
 
-def _reader() -> YAML:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _Constructor
-    yaml.version = (1, 1)
-    return yaml
+def _brief(problem: object) -> str:
+    return str(problem).partition("\n")[0][:200]
 
 
-def _refuse_alias_bombs(nodes: list[Node], name: str) -> None:
-    size = 0
-    while nodes:
-        node = nodes.pop()
+def _refuse_bombs(roots: list[Node], name: str) -> None:
+    """Measures the documents as if their aliases were written out."""
+    size, pending = 0, [(root, 0) for root in roots]
+    while pending:
+        node, depth = pending.pop()
         if isinstance(node, ScalarNode):
             size += len(node.value)
         else:
             size += _BYTES_PER_NODE * len(node.value)
             pairs = node.value if isinstance(node, MappingNode) else [node.value]
-            nodes += (child for pair in pairs for child in pair)
-        if size > MAX_EXPANDED_BYTES:
+            pending += ((child, depth + 1) for pair in pairs for child in pair)
+        if size > MAX_EXPANDED_BYTES or depth > MAX_DEPTH:
             raise UserError(
                 f"{name} is no template: with its aliases written out, it is larger than "
-                f"{MAX_EXPANDED_BYTES // 2**20} MiB"
+                f"{MAX_EXPANDED_BYTES // 2**20} MiB or deeper than {MAX_DEPTH} levels"
             )
+
+
+class _Resolver(VersionedResolver):
+    """`YAML.version` would hold for the first document alone."""
+
+    @property
+    def processing_version(self) -> tuple[int, int]:
+        return (1, 1)
 
 
 class _Constructor(SafeConstructor):

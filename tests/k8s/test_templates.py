@@ -33,6 +33,12 @@ def test_the_way_of_saving_changes_nothing(content):
     assert manifest_text(template=content) == manifest_text(template=TEXT.encode())
 
 
+def test_every_document_is_read_as_yaml_1_1():
+    extra = "kind: Extra\nvalues: [0440, no, 12:30, 2026-01-31]\n"
+    first, _, last = documents(manifest_text(template=f"{extra}---\n{TEXT}---\n{extra}".encode()))
+    assert first["values"] == last["values"] == [0o440, False, "12:30", "2026-01-31"]
+
+
 def test_other_documents_pass_through():
     text = manifest_text(template=f"kind: ConfigMap\ndata: {{a: b}}\n---\n{TEXT}".encode())
     assert documents(text) == [
@@ -46,7 +52,7 @@ def test_other_documents_pass_through():
     [
         (b"", "holds nothing"),
         (b"a: [1\nb: 2", "line 2 is not valid YAML"),
-        (b"kind: a\nkind: b", "duplicate key"),
+        (b"kind: |\n a\n b\nkind: c", "duplicate key"),
         (b"\x89PNG\r\n\x00", "not YAML"),
         (b"some words", "needs a `kind`"),
         (b"kind: RayCluster", 'holds "RayCluster"'),
@@ -57,7 +63,9 @@ def test_other_documents_pass_through():
         (b"kind: !!set {a}", "not YAML"),
         (b"kind: .nan", "not YAML"),
         (b"%YAML 1.9\n---\nkind: a", "YAML"),
-        (b"[" * 5000, "not YAML"),
+        (b'kind: "\\UFFFFFFFF"', "not YAML"),
+        (b"[" * 1000, "not YAML"),
+        (b"[" * 100 + b"]" * 100, "deeper than"),
         (b"#" * 300_000, "larger than 256 KiB"),
         (bomb("[X]"), "aliases"),
         (bomb("{<<: [X]}"), "aliases"),
