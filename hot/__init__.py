@@ -1,8 +1,19 @@
 """Higher-order Transformers on packed sparse tensors. Needs torch alone."""
 
+from hot.classes import Hyperedges
 from hot.encoder import Encoder, EncoderLayer
 from hot.features import seed_projections
+from hot.linear import EquivariantMLP, Linear
 from hot.structure import Structure
 from hot.tensor import SparseTensor
 
-__all__ = ["Encoder", "EncoderLayer", "SparseTensor", "Structure", "seed_projections"]
+__all__ = [
+    "Encoder",
+    "EncoderLayer",
+    "EquivariantMLP",
+    "Hyperedges",
+    "Linear",
+    "SparseTensor",
+    "Structure",
+    "seed_projections",
+]

@@ -1,15 +1,15 @@
 """The encoder layer Enc(k→l), and an encoder that goes through a list of orders."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hot.attention import Attention
-from hot.classes import arities_of
+from hot.attention import Attention, head_width
+from hot.classes import Order, Signature
 from hot.features import Projection
-from hot.linear import LightLinear
+from hot.light import LightLinear
+from hot.stack import prepare_layers, run_layers, steps_of
 from hot.structure import Structure
 from hot.tensor import SparseTensor
 from hot.wiring import Wiring
@@ -23,8 +23,8 @@ class EncoderLayer(nn.Module):
 
     def __init__(
         self,
-        in_order: int,
-        out_order: int,
+        in_order: Order,
+        out_order: Order,
         width: int,
         *,
         attention_width: int,
@@ -35,20 +35,26 @@ class EncoderLayer(nn.Module):
         shared_projection: bool = False,
     ) -> None:
         super().__init__()
-        if in_order < 1 or out_order < 0:
-            raise ValueError(f"no layer goes from order {in_order} to order {out_order}")
-        outputs, mlp_width = arities_of(out_order), mlp_width or width
-        wiring = Wiring(arities_of(in_order), outputs, kernel and out_order > 0)
+        self.signature, self.width = Signature.between(in_order, out_order), width
+        outputs, mlp_width = self.signature.out_arities, mlp_width or width
+        wiring = Wiring(self.signature, kernel and out_order != 0)
         self.norm1 = nn.LayerNorm(width)
         self.attention = Attention(wiring, width, attention_width, heads, dropout)
         self.norm2 = nn.LayerNorm(width)
-        self.mlp1 = LightLinear(outputs, width, dict.fromkeys(outputs, mlp_width))
-        self.mlp2 = LightLinear(outputs, mlp_width, dict.fromkeys(outputs, width))
+        self.mlp1 = LightLinear(Signature(outputs, outputs), width, mlp_width)
+        self.mlp2 = LightLinear(Signature(outputs, outputs), mlp_width, width)
         self.dropout = nn.Dropout(dropout)
         has_projection = wiring.kernel and not shared_projection
-        self.projection = Projection(attention_width // heads) if has_projection else None
+        self.projection = Projection(head_width(attention_width, heads)) if has_projection else None
+
+    def prepare(self, structure: Structure) -> None:
+        """Builds every index that `forward` needs."""
+        structure.require(self.signature)
+        self.attention.prepare(structure)
+        self.mlp1.prepare(structure.target)
 
     def forward(self, x: SparseTensor, projection: Tensor | None = None) -> SparseTensor:
+        x = x.as_input(self.signature, self.width)
         if projection is None and self.projection is not None:
             projection = self.projection()
         h: SparseTensor = self.attention(x.map(self.norm1), projection)
@@ -65,7 +71,7 @@ class Encoder(nn.Module):
 
     def __init__(
         self,
-        orders: Sequence[int],
+        orders: Sequence[Order],
         in_width: int,
         width: int,
         out_width: int,
@@ -79,10 +85,12 @@ class Encoder(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        inputs = arities_of(orders[0])
-        self.input = LightLinear(inputs, in_width, dict.fromkeys(inputs, width))
+        steps = steps_of(orders)
+        inputs = Signature.between(*steps[0]).in_arities
+        self.signature, self.in_width = Signature(inputs, inputs), in_width
+        self.input = LightLinear(self.signature, in_width, width)
         self.dropout = nn.Dropout(dropout)
-        self.projection = Projection(attention_width // heads) if kernel else None
+        self.projection = Projection(head_width(attention_width, heads)) if kernel else None
         self.layers = nn.ModuleList(
             EncoderLayer(
                 in_order,
@@ -95,22 +103,19 @@ class Encoder(nn.Module):
                 dropout=dropout,
                 shared_projection=True,
             )
-            for in_order, out_order in pairwise(orders)
+            for in_order, out_order in steps
         )
         self.norm = nn.LayerNorm(width)
         self.output = nn.Linear(width, out_width)
 
     def prepare(self, structure: Structure) -> None:
         """Builds every index that `forward` needs, so that a loader can do it ahead of the step."""
-        for module in self.modules():
-            if isinstance(module, LightLinear):
-                module.prepare(structure)
-            elif isinstance(module, Attention):
-                module.plan(structure)
+        prepare_layers(self.layers, structure)
+        self.input.prepare(structure.without_outputs())
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         projection = None if self.projection is None else self.projection()
-        x = self.input(x).map(self.dropout)
-        for layer in self.layers:
-            x = layer(x, projection)
-        return x.map(self.norm).map(self.output)
+        h = self.input(x.without_outputs().as_input(self.signature, self.in_width))
+        h = SparseTensor(h.map(self.dropout).tables, x.structure)
+        y = run_layers(self.layers, h, lambda layer, h: layer(h, projection))
+        return y.map(self.norm).map(self.output)

@@ -9,17 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hot.features import feature_map
-from hot.plan import KernelPlan, Pairs, Summaries
+from hot.plan import Blocks, KernelPlan, Pairs, SoftmaxPlan, Summaries
 
 
-def softmax_attention(query: Tensor, key: Tensor, value: Tensor, pairs: Pairs) -> Tensor:
+def softmax_attention(query: Tensor, key: Tensor, value: Tensor, plan: SoftmaxPlan) -> Tensor:
     """[Q, H, D], [K, H, D], [V, H, D] -> [Q, H, D]"""
+    pairs, blocks = plan
     logits = _pair_products(query, key, pairs) * query.shape[-1] ** -0.5
     peak = logits.new_zeros(query.shape[:2]).scatter_reduce(
         0, pairs.query[:, None].expand_as(logits), logits.detach(), "amax", include_self=False
     )
     weights = (logits - peak[pairs.query]).exp()
-    return _normalise(_pair_totals(weights, _with_ones(value), pairs, len(query)))
+    attended = _normalise(_pair_totals(weights, _with_ones(value), pairs, len(query)))
+    if blocks is None:
+        return attended
+    return attended.index_add(0, blocks.queries, _attend_in_blocks(query, key, value, blocks))
 
 
 def kernel_attention(
@@ -67,3 +71,22 @@ def _summary_totals(query: Tensor, key: Tensor, value: Tensor, plan: Summaries) 
     summary = summary.index_add(0, plan.members.group, parts).index_select(0, plan.queries.group)
     totals = torch.einsum("tshm,thmd->tshd", tiled(query, plan.queries.rows), summary)
     return (totals * plan.queries.is_real[..., None, None]).flatten(0, 1)
+
+
+def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks) -> Tensor:
+    """The dense path, through torch's fused attention. -> [blocks' query rows, H, D]"""
+
+    def cut(table: Tensor, rows: Tensor, side: int) -> list[Tensor]:
+        """-> for each shape, [blocks, H, rows of a block, D]"""
+        shapes = [(len(mask), mask.shape[side]) for mask in blocks.masks]
+        parts = table.index_select(0, rows).split([count * length for count, length in shapes])
+        return [
+            p.unflatten(0, shape).transpose(1, 2) for p, shape in zip(parts, shapes, strict=True)
+        ]
+
+    sides = cut(query, blocks.queries, 1), cut(key, blocks.keys, 2), cut(value, blocks.members, 2)
+    attended = [
+        F.scaled_dot_product_attention(q, k, v, mask[:, None]).transpose(1, 2).flatten(0, 1)
+        for q, k, v, mask in zip(*sides, blocks.masks, strict=True)
+    ]
+    return torch.cat(attended) * blocks.is_real[:, None, None]

@@ -1,113 +1,97 @@
-"""The light linear layer: each output adds up maps of the entries that lie within it.
+"""The linear layer L(k→l), and the model that stacks it.
 
-Shape letters: E entries of one table, G graphs, I input channels, O output channels.
+Shape letters: U outputs of one table, I input channels, O output channels.
 """
 
-import math
-from collections.abc import Mapping, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from hot.classes import EDGE, GRAPH, NODE, EquivalenceClass, classes_between
+from hot.classes import Order, Signature, classes_between
+from hot.light import LightLinear, xavier_std
+from hot.means import MeanPlan, class_means, plan_means
+from hot.stack import prepare_layers, run_layers, steps_of
 from hot.structure import Structure
 from hot.tensor import SparseTensor
 
 
-class LightLinear(nn.Module):
-    """The light L(k→l). `out_widths` gives the output tables, arity -> width.
+class Linear(nn.Module):
+    """L(k→l): a bias, and for each class a linear map of the mean of its members.
 
-    `weight` stacks an [O, I] block for each of `classes`, and `bias` an [O] block for each output
-    table: DeepSpeed pays for every parameter tensor, whatever its size. `unbiased` gives, for an
-    output table, how many of its last channels have no bias.
+    With `light`, only the classes whose members lie within the output. Into a graph, the two agree.
     """
 
     def __init__(
         self,
-        in_arities: Sequence[int],
+        in_order: Order,
+        out_order: Order,
         in_width: int,
-        out_widths: Mapping[int, int],
-        fan_out: int | None = None,
-        unbiased: Mapping[int, int] | None = None,
+        out_width: int,
+        *,
+        light: bool = False,
     ) -> None:
         super().__init__()
-        self.out_widths = dict(sorted(out_widths.items()))
-        self.classes = [
-            c
-            for c in classes_between(in_arities, self.out_widths)
-            if c.out_arity == GRAPH or c.is_light
-        ]
-        # Classes that read the same table in the same way share one matrix product.
-        self._products = [list(run) for _, run in groupby(self.classes, key=_reading)]
-        self.weight = nn.Parameter(torch.empty(sum(self._widths(self.classes)), in_width))
-        self.bias_widths = {a: w - (unbiased or {}).get(a, 0) for a, w in self.out_widths.items()}
-        self.bias = nn.Parameter(torch.zeros(sum(self.bias_widths.values())))
-        fans = len(self.classes) * in_width + (fan_out or max(self.out_widths.values()))
-        nn.init.normal_(self.weight, std=math.sqrt(2 / fans))
+        self.signature, self.in_width = Signature.between(in_order, out_order), in_width
+        self.light = LightLinear(self.signature, in_width, out_width)
+        others = [c for c in classes_between(*self.signature) if c not in self.light.classes]
+        self.classes = [] if light else others
+        self.weight: nn.Parameter | None = None  # [classes, O, I]
+        if self.classes:
+            std = xavier_std((len(self.light.classes) + len(self.classes)) * in_width, out_width)
+            nn.init.normal_(self.light.weight, std=std)
+            self.weight = nn.Parameter(std * torch.randn(len(self.classes), out_width, in_width))
 
     def prepare(self, structure: Structure) -> None:
-        """Builds now the indices that `forward` would build."""
-        for c in self.classes:
-            if _reading(c)[1] == "lookup" and not c.is_identity:
-                structure.member(c)
+        """Builds every index that `forward` needs."""
+        structure.require(self.signature)
+        self.light.prepare(structure)
+        if self.classes:
+            self._plan(structure)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        structure = x.structure
-        weights = self.weight.split([sum(self._widths(run)) for run in self._products])
-        terms: dict[int, list[Tensor]] = {arity: [] for arity in self.out_widths}
-        for classes, weight in zip(self._products, weights, strict=True):
-            arity, way = _reading(classes[0])
-            table = x.tables[arity]
-            if way == "mean":
-                terms[GRAPH].append(F.linear(_graph_means(table, arity, structure), weight))
-            elif way == "pair":
-                terms[EDGE].append(_self_and_reverse(table, weight, structure.num_pairs))
-            else:  # Multiplying before the lookup pays once a node, not once for each of its edges.
-                products = F.linear(table, weight).split(self._widths(classes), dim=1)
-                for c, product in zip(classes, products, strict=True):
-                    terms[c.out_arity].append(_look_up(product, c, structure))
-        return x.with_tables({a: sum(terms[a], bias) for a, bias in self.biases().items()})
+        x = x.as_input(self.signature, self.in_width)
+        y: SparseTensor = self.light(x)
+        if self.weight is None:
+            return y
+        tables, means = dict(y.tables), class_means(x.tables, self._plan(x.structure))
+        for c, weight in zip(self.classes, self.weight, strict=True):
+            tables[c.out_arity] = tables[c.out_arity] + F.linear(means[c], weight)
+        return y.with_tables(tables)
 
-    def biases(self) -> dict[int, Tensor]:
-        """arity -> [O]"""
-        parts = zip(
-            self.out_widths.items(), self.bias.split([*self.bias_widths.values()]), strict=True
+    def _plan(self, structure: Structure) -> MeanPlan:
+        signature = self.signature
+        return structure.once(("means", signature), lambda: plan_means(signature, structure))
+
+
+class EquivariantMLP(nn.Module):
+    """MLPπ: a full linear layer and a ReLU for each step in `orders`, then a linear map.
+
+    `orders=[1, 1, 0]` is DeepSets.
+    """
+
+    def __init__(
+        self,
+        orders: Sequence[Order],
+        in_width: int,
+        width: int,
+        out_width: int,
+        *,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(
+            Linear(*step, width if depth else in_width, width)
+            for depth, step in enumerate(steps_of(orders))
         )
-        return {arity: F.pad(bias, (0, width - len(bias))) for (arity, width), bias in parts}
+        self.dropout = nn.Dropout(dropout)
+        self.output = nn.Linear(width, out_width)
 
-    def _widths(self, classes: list[EquivalenceClass]) -> list[int]:
-        return [self.out_widths[c.out_arity] for c in classes]
+    def prepare(self, structure: Structure) -> None:
+        """Builds every index that `forward` needs."""
+        prepare_layers(self.layers, structure)
 
-
-def _reading(c: EquivalenceClass) -> tuple[int, str]:
-    if not c.is_light:
-        return c.in_arity, "mean"
-    return c.in_arity, "pair" if c.in_arity == c.out_arity == EDGE else "lookup"
-
-
-def _graph_means(table: Tensor, arity: int, structure: Structure) -> Tensor:
-    """[E, I] -> [G, I]; zero for a graph with no such entry."""
-    graph = structure.graph_of[arity]
-    totals = table.new_zeros(structure.num_graphs, table.shape[1]).index_add(0, graph, table)
-    counts = graph.new_zeros(structure.num_graphs).index_add(0, graph, torch.ones_like(graph))
-    return totals / counts.clamp_min(1)[:, None]
-
-
-def _self_and_reverse(edges: Tensor, weight: Tensor, num_pairs: int) -> Tensor:
-    """[E, I], [2 O, I] -> [E, O], with two products for a pair of edges in place of four."""
-    own, reverse = weight.chunk(2)
-    forth, back, one_way = edges.split([num_pairs, num_pairs, len(edges) - 2 * num_pairs])
-    shared = F.linear(forth + back, (own + reverse) / 2)
-    opposed = F.linear(forth - back, (own - reverse) / 2)
-    return torch.cat([shared + opposed, shared - opposed, F.linear(one_way, own)])
-
-
-def _look_up(table: Tensor, c: EquivalenceClass, structure: Structure) -> Tensor:
-    """Each output's member, or zero if the input lacks it."""
-    if c.is_identity:
-        return table
-    if c.in_arity != NODE:  # A node is never missing.
-        table = F.pad(table, (0, 0, 0, 1))
-    return table.index_select(0, structure.member(c))
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        y = run_layers(self.layers, x, lambda layer, h: layer(h).map(F.relu).map(self.dropout))
+        return y.map(self.output)

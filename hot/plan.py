@@ -1,20 +1,27 @@
-"""Decides how each group is weighed, pair by pair or through a summary, and builds the indices.
+"""Decides how each group is weighed, and builds the indices.
 
-Shape letters: P pairs, T tiles, S rows of a tile.
+A small group goes pair by pair. A large one is summarised in kernel attention, and is a padded
+dense block in softmax attention.
+
+Shape letters: P pairs, T tiles, S rows of a tile, B blocks of one shape, Q and V a block's queries
+and members.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hot.structure import Structure
+from hot.tuples import expand, starts
 from hot.wiring import Groups, Wiring
 
 # A group goes pair by pair while it has at most this many pairs for each of its queries and
-# members, as an atom's bonds do. Above that it is summarised, so the cost stays linear.
+# members, as an atom's bonds do. So the pairs are linear in the entries.
 PAIRS_PER_ROW = 3
 TILE_ROWS = 16
+MAX_SOFTMAX_WEIGHTS = 2**30  # A layer keeps 4 bytes for each, until the backward pass.
 
 
 class Pairs(NamedTuple):
@@ -43,55 +50,103 @@ class KernelPlan(NamedTuple):
     summaries: Summaries
 
 
-def plan_softmax(wiring: Wiring, structure: Structure) -> Pairs:
-    groups = wiring.groups(structure)
-    pairs = _pairs(groups, groups.of_member.bincount(minlength=groups.total))
-    keep = ~wiring.share_other_node(structure, pairs.query, pairs.member)
-    return Pairs(*(rows[keep] for rows in pairs))
+class Blocks(NamedTuple):
+    """Blocks of all shapes, end to end."""
+
+    masks: list[Tensor]  # each [B, Q, V]: whether the query attends to the member
+    queries: Tensor  # [Σ B Q] rows
+    is_real: Tensor  # [Σ B Q] false for padding, and for a query with no member
+    members: Tensor  # [Σ B V] rows
+    keys: Tensor  # [Σ B V] rows
+
+
+class SoftmaxPlan(NamedTuple):
+    pairs: Pairs
+    blocks: Blocks | None
+
+
+def plan_softmax(wiring: Wiring, structure: Structure) -> SoftmaxPlan:
+    groups, is_excluded = wiring.groups(structure), wiring.exclusion(structure)
+    queries, members, is_large = _sizes(groups)
+    blocks = _blocks(groups, queries, members, is_large, is_excluded) if is_large.any() else None
+    pairs = _pairs(groups, members * ~is_large)
+    keep = ~is_excluded(pairs.query, pairs.member)
+    return SoftmaxPlan(Pairs(*(rows[keep] for rows in pairs)), blocks)
 
 
 def plan_kernel(wiring: Wiring, structure: Structure) -> KernelPlan:
     groups = wiring.groups(structure)
-    queries = groups.of_query.bincount(minlength=groups.total)
-    members = groups.of_member.bincount(minlength=groups.total)
-    is_large = queries * members > PAIRS_PER_ROW * (queries + members)
-    member_tiles = _tiles(groups.of_member, is_large, members[is_large])
+    queries, members, is_large = _sizes(groups)
+    member_tiles = _tiles(groups.of_member, is_large, members[is_large], TILE_ROWS)
     summaries = Summaries(
         int(is_large.sum()),
-        _tiles(groups.of_query, is_large, queries[is_large]),
+        _tiles(groups.of_query, is_large, queries[is_large], TILE_ROWS),
         member_tiles,
         groups.key_of_member[member_tiles.rows],
     )
     return KernelPlan(_pairs(groups, members * ~is_large), summaries)
 
 
+def _sizes(groups: Groups) -> tuple[Tensor, Tensor, Tensor]:
+    """Each group's number of queries, its number of members, and whether that is large."""
+    queries = groups.of_query.bincount(minlength=groups.total)
+    members = groups.of_member.bincount(minlength=groups.total)
+    return queries, members, queries * members > PAIRS_PER_ROW * (queries + members)
+
+
+def _blocks(
+    groups: Groups,
+    queries: Tensor,
+    members: Tensor,
+    is_large: Tensor,
+    is_excluded: Callable[[Tensor, Tensor], Tensor],
+) -> Blocks:
+    # Groups whose sides agree within a factor of two are padded to one shape.
+    height, width = (sizes.clamp_min(1).float().log2().ceil() for sizes in (queries, members))
+    shape = (64 * height + width).where(is_large, -1)
+    choices = [shape == value for value in shape[is_large].unique()]
+    tiles = [
+        (
+            _tiles(groups.of_query, chosen, queries[chosen], int(queries[chosen].max())),
+            _tiles(groups.of_member, chosen, members[chosen], int(members[chosen].max())),
+        )
+        for chosen in choices
+    ]
+    count = sum(query.rows.numel() * member.rows.shape[1] for query, member in tiles)
+    if count > MAX_SOFTMAX_WEIGHTS:
+        raise ValueError(
+            f"softmax attention on this batch needs {count:,} weights a head, and the limit is "
+            f"{MAX_SOFTMAX_WEIGHTS:,}; use smaller batches or kernel attention"
+        )
+    masks, is_real = [], []
+    for query, member in tiles:
+        mask = is_excluded(query.rows[:, :, None], member.rows[:, None]).logical_not_()
+        has_member = mask.logical_and_(member.is_real[:, None]).any(-1)
+        mask[:, :, 0] |= ~has_member  # Softmax over nothing is NaN on some back ends.
+        masks.append(mask)
+        is_real.append((query.is_real & has_member).flatten())
+    query_rows = torch.cat([query.rows.flatten() for query, _ in tiles])
+    rows = torch.cat([member.rows.flatten() for _, member in tiles])
+    return Blocks(masks, query_rows, torch.cat(is_real), rows, groups.key_of_member[rows])
+
+
 def _pairs(groups: Groups, sizes: Tensor) -> Pairs:
     """Each query with each member of its group. A group whose size is given as 0 is left out."""
     members = _sorted_rows(groups.of_member, sizes > 0)
-    query, place = _expand(sizes[groups.of_query])
-    member = members[_starts(sizes)[groups.of_query][query] + place]
+    query, place = expand(sizes[groups.of_query])
+    member = members[starts(sizes)[groups.of_query][query] + place]
     return Pairs(query, groups.key_of_member[member], member)
 
 
-def _tiles(group_of_row: Tensor, is_chosen: Tensor, sizes: Tensor) -> Tiles:
+def _tiles(group_of_row: Tensor, is_chosen: Tensor, sizes: Tensor, length: int) -> Tiles:
     rows = _sorted_rows(group_of_row, is_chosen)
-    group, tile = _expand((sizes + TILE_ROWS - 1) // TILE_ROWS)
-    place = tile[:, None] * TILE_ROWS + torch.arange(TILE_ROWS, device=tile.device)
+    group, tile = expand((sizes + length - 1) // length)
+    place = tile[:, None] * length + torch.arange(length, device=tile.device)
     last = sizes[group, None] - 1
-    return Tiles(rows[_starts(sizes)[group, None] + place.minimum(last)], place <= last, group)
+    return Tiles(rows[starts(sizes)[group, None] + place.minimum(last)], place <= last, group)
 
 
 def _sorted_rows(group_of_row: Tensor, is_chosen: Tensor) -> Tensor:
     """The rows of the chosen groups, group after group."""
     rows = is_chosen[group_of_row].nonzero()[:, 0]
     return rows[group_of_row[rows].argsort(stable=True)]
-
-
-def _starts(sizes: Tensor) -> Tensor:
-    return sizes.cumsum(0) - sizes
-
-
-def _expand(sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """For runs of these sizes, end to end: each item's run, and its place in the run."""
-    run = torch.repeat_interleave(sizes)
-    return run, torch.arange(len(run), device=run.device) - _starts(sizes)[run]

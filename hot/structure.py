@@ -1,9 +1,10 @@
-"""Which entries a batch holds, and the indices that layers derive from that.
+"""Which entries a batch holds, which it asks for, and the indices that layers derive from that.
 
 Shape letters: G graphs, N nodes, E entries of one table, A their arity.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
@@ -11,9 +12,22 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from hot.classes import EDGE, GRAPH, NODE, EquivalenceClass
+from hot.checks import HyperedgeList, checked_members, checked_tuples
+from hot.classes import (
+    EDGE,
+    GRAPH,
+    HYPEREDGE,
+    MAX_ORDER,
+    NODE,
+    TRIPLE,
+    EquivalenceClass,
+    Signature,
+    table_name,
+)
+from hot.tuples import Members, all_tuples, number_tuples, pair_edges
 
 T = TypeVar("T")
+MAX_DENSE_TUPLES = 2**25
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +42,11 @@ class Structure:
     nodes_of: dict[int, Tensor]  # arity -> [A, E] node ids, which run across the batch
     graph_of: dict[int, Tensor]  # arity -> [E]
     num_pairs: int = 0
+    # arity -> the row of each of the caller's entries, where that is not simply its number
+    given_rows: dict[int, Tensor] = field(default_factory=dict)
+    members: Members | None = None  # of the table HYPEREDGE
+    outputs: "Structure | None" = None  # what the next layer produces, if not these entries
+    asked: tuple[int, ...] = ()  # the tables of `outputs` that the caller named
     _indices: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -48,29 +67,119 @@ class Structure:
         edges = torch.cat([bonds, bonds.flip(0)], dim=1)
         return cls.from_tables(batch, num_graphs, {EDGE: edges}, num_pairs=bonds.shape[1])
 
-    def size(self, arity: int) -> int:
-        return len(self.graph_of[arity])
+    def with_tuples(self, edge_index: Tensor | None, triple_index: Tensor | None) -> Self:
+        """Checks these tuples, and puts them in place of the tables of their arity."""
+        tables = {arity: nodes for arity, nodes in self.nodes_of.items() if arity > NODE}
+        given_rows, num_pairs = dict(self.given_rows), self.num_pairs
+        if triple_index is not None:
+            tables[TRIPLE] = checked_tuples(triple_index, TRIPLE, self.batch)
+            tables.setdefault(EDGE, self.batch.new_empty(2, 0))
+        if edge_index is not None:
+            edges = checked_tuples(edge_index, EDGE, self.batch)
+            order, num_pairs = pair_edges(edges, self.size(NODE))
+            tables[EDGE], given_rows[EDGE] = edges[:, order], order.argsort()
+        structure = self.from_tables(self.batch, self.num_graphs, tables, num_pairs)
+        return replace(structure, given_rows=given_rows)
 
-    def once(self, key: Hashable, build: Callable[[], T]) -> T:
-        """Builds an index on first use, and keeps it for the other layers."""
-        if key not in self._indices:
-            self._indices[key] = build()
-        index: T = self._indices[key]
-        return index
+    def with_all_tuples(self, order: int) -> Self:
+        """The dense case: every tuple of up to `order` nodes of one graph."""
+        if not 1 <= order <= MAX_ORDER:
+            raise ValueError(f"a dense tensor has an order from 1 to {MAX_ORDER}, not {order}")
+        if self.outputs is not None:
+            raise ValueError("add the missing tuples first, and name the outputs after that")
+        count = sum(math.perm(size, order) for size in self.batch.bincount().tolist())
+        if count > MAX_DENSE_TUPLES:
+            raise ValueError(
+                f"this batch has {count:,} tuples of {order} nodes, and the limit is "
+                f"{MAX_DENSE_TUPLES:,}; use smaller batches, or name the tuples that you need"
+            )
+        return self.with_tuples(
+            all_tuples(self.batch, EDGE) if order >= EDGE else None,
+            all_tuples(self.batch, TRIPLE) if order >= TRIPLE else None,
+        )
+
+    def with_outputs(
+        self, edge_index: Tensor | None = None, triple_index: Tensor | None = None
+    ) -> Self:
+        """Asks for these tuples, [2, E] and [3, E], in place of the input's own."""
+        named = {EDGE: edge_index, TRIPLE: triple_index}
+        asked = tuple(arity for arity, index in named.items() if index is not None)
+        return replace(self, outputs=self.with_tuples(edge_index, triple_index), asked=asked)
+
+    def with_hyperedges(self, hyperedges: HyperedgeList, ptr: Tensor | None = None) -> Self:
+        """Asks a 1→k layer for these: lists of node ids, [size, T], or flat with offsets `ptr`."""
+        members = checked_members(hyperedges, ptr, self.batch)
+        outputs = self.from_tables(self.batch, self.num_graphs, {})
+        graph_of = {**outputs.graph_of, HYPEREDGE: self.batch[members.at(0)]}
+        outputs = replace(outputs, graph_of=graph_of, members=members)
+        return replace(self, outputs=outputs, asked=(HYPEREDGE,))
+
+    def without_outputs(self) -> Self:
+        return self if self.outputs is None else replace(self, outputs=None, asked=())
 
     def to(self, device: torch.device | str) -> Self:
         """A copy on `device`, with every index built so far."""
-        nodes_of, graph_of, indices = tree_map_only(
-            Tensor, lambda t: t.to(device), (self.nodes_of, self.graph_of, self._indices)
-        )
-        return replace(self, nodes_of=nodes_of, graph_of=graph_of, _indices=indices)
+        names = ("nodes_of", "graph_of", "given_rows", "members", "_indices")
+        held = {name: getattr(self, name) for name in names}
+        moved = tree_map_only(Tensor, lambda tensor: tensor.to(device), held)
+        return replace(self, outputs=self.outputs and self.outputs.to(device), **moved)
+
+    @property
+    def batch(self) -> Tensor:
+        """[N] graph of each node"""
+        return self.graph_of[NODE]
+
+    @property
+    def target(self) -> "Structure":
+        """The entries that the next layer produces."""
+        return self.outputs or self
+
+    def size(self, arity: int) -> int:
+        return len(self.graph_of[arity])
+
+    def nodes_at(self, arity: int, slots: Sequence[int] | None = None) -> Tensor:
+        """[slots, E] node ids, by default at every slot. -1 is past the end of a hyperedge."""
+        if self.members is None or arity != HYPEREDGE:
+            return self.nodes_of[arity] if slots is None else self.nodes_of[arity][list(slots)]
+        slots = slots or range(max(self.members.distinct_sizes, default=1))
+        return torch.stack([self.members.at(slot) for slot in slots])
+
+    def require(self, signature: Signature) -> None:
+        """Refuses a layer that would lack a table, or would pass over one that was asked for."""
+        for arity in signature.in_arities:
+            if arity not in self.graph_of:
+                name = table_name(arity)
+                raise ValueError(f"the layer reads {name}s, but no {name}_index was given")
+        for arity in self.asked:
+            if arity not in signature.out_arities:
+                raise ValueError(f"{table_name(arity)}s were asked for, but the layer makes none")
+        for arity in signature.out_arities:
+            if arity not in self.target.graph_of:
+                how = "with_hyperedges" if arity == HYPEREDGE else "with_outputs or with_all_tuples"
+                raise ValueError(f"the layer makes {table_name(arity)}s; name them by {how}")
+        size, members = signature.hyperedge_size, self.target.members
+        if size and members and (others := set(members.distinct_sizes) - {size}):
+            raise ValueError(
+                f"the layer makes hyperedges of {size} nodes, but one has {min(others)}; "
+                "Hyperedges() takes any size"
+            )
+
+    def once(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Builds an index on first use, and keeps it for the other layers."""
+        # Indices into named outputs are kept with those, so the input's own can be used again.
+        indices, key = self.target._indices, (key, self.outputs is None)
+        if key not in indices:
+            with torch.inference_mode(False):  # Training may use an index that evaluation built.
+                indices[key] = build()
+        index: T = indices[key]
+        return index
 
     def groups(self, of: EquivalenceClass) -> tuple[Tensor, Tensor, int]:
         """Numbers the matched nodes: the group of each input, of each output, and the count."""
         if not of.in_slots:
-            return self.graph_of[of.in_arity], self.graph_of[of.out_arity], self.num_graphs
-        inputs = self.nodes_of[of.in_arity][list(of.in_slots)]
-        outputs = self.nodes_of[of.out_arity][list(of.out_slots)]
+            return self.graph_of[of.in_arity], self.target.graph_of[of.out_arity], self.num_graphs
+        inputs = self.nodes_at(of.in_arity, of.in_slots)
+        outputs = self.target.nodes_at(of.out_arity, of.out_slots)
         group, count = number_tuples(torch.cat([inputs, outputs], dim=1), self.size(NODE))
         return group[: inputs.shape[1]], group[inputs.shape[1] :], count
 
@@ -84,12 +193,3 @@ class Structure:
             return row_of_group[outputs]
 
         return self.once(of, build)
-
-
-def number_tuples(tuples: Tensor, num_nodes: int) -> tuple[Tensor, int]:
-    """[A, E] -> [E] numbers that agree where the tuples do, and a bound on them."""
-    number, count = tuples[0], num_nodes
-    for slot in tuples[1:]:  # Renumbering after each slot keeps the keys within 64 bits.
-        distinct, number = torch.unique(number * num_nodes + slot, return_inverse=True)
-        count = len(distinct)
-    return number, count

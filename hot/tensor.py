@@ -1,94 +1,212 @@
 """A sparse tensor: one table of features for each arity.
 
-Shape letters: G graphs, N nodes, E edges, C channels.
+Shape letters: G graphs, N nodes, E edges, T triples or hyperedges, n places of a graph, C channels.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from hot.classes import EDGE, GRAPH, NODE
-from hot.structure import Structure, number_tuples
+from hot.checks import HyperedgeList, checked_batch, checked_features, checked_members
+from hot.classes import (
+    EDGE,
+    GRAPH,
+    HYPEREDGE,
+    NODE,
+    TRIPLE,
+    EquivalenceClass,
+    Signature,
+    table_name,
+)
+from hot.dense import pack, unpack
+from hot.hypergraph import hyperedge_entries
+from hot.structure import Structure
 
 
 # A named tuple, because ZeRO-3 finds a module's outputs only inside tuples, lists and dicts.
 class SparseTensor(NamedTuple):
     tables: dict[int, Tensor]  # arity -> [entries, C], in the structure's order
     structure: Structure
-    edge_rows: Tensor | None = None  # [E] where each of the caller's edges is stored
 
     @classmethod
     def from_graph(
         cls,
         x: Tensor,
-        edge_index: Tensor,
-        edge_attr: Tensor,
+        edge_index: Tensor | None = None,
+        edge_attr: Tensor | None = None,
         batch: Tensor | None = None,
         num_graphs: int | None = None,
+        *,
+        triple_index: Tensor | None = None,
+        triple_attr: Tensor | None = None,
     ) -> "SparseTensor":
-        """x: [N, C]; edge_index: [2, E], sources first; edge_attr: [E, C]; batch: [N]."""
-        if batch is None:
-            batch = edge_index.new_zeros(len(x))
-        if num_graphs is None:
-            num_graphs = int(batch.max()) + 1 if len(batch) else 0
-        _check_graph(x, edge_index, edge_attr, batch)
-        order, num_pairs = _pair_edges(edge_index, len(x))
-        structure = Structure.from_tables(
-            batch, num_graphs, {EDGE: edge_index[:, order]}, num_pairs
+        """x: [N, C]; edge_index: [2, E], sources first; edge_attr: [E, C]; batch: [N].
+
+        Narrower features are filled up with zeros. Without `edge_index` the graphs are sets.
+        """
+        tables = {NODE: checked_features("x", x)}
+        nodes = Structure.from_tables(*checked_batch(batch, x, num_graphs), {})
+        structure = nodes.with_tuples(edge_index, triple_index)
+        for arity, features in [(EDGE, edge_attr), (TRIPLE, triple_attr)]:
+            if features is not None:
+                name = table_name(arity)
+                if arity not in structure.graph_of:
+                    raise ValueError(f"{name}_attr needs {name}_index")
+                table = checked_features(f"{name}_attr", features, structure.size(arity))
+                rows = structure.given_rows.get(arity)
+                tables[arity] = (table if rows is None else table[rows.argsort()]).to(x.dtype)
+        width = max(table.shape[1] for table in tables.values())
+        return cls(tables, structure).map(lambda table: _widened(table, width))
+
+    @classmethod
+    def from_hyperedges(
+        cls,
+        x: Tensor,
+        hyperedges: HyperedgeList,
+        hyperedge_attr: Tensor | None = None,
+        batch: Tensor | None = None,
+        num_graphs: int | None = None,
+        *,
+        ptr: Tensor | None = None,
+        ordered: bool = False,
+    ) -> "SparseTensor":
+        """A tensor of order 3. x: [N, C]; hyperedge_attr: [T, C]; batch: [N].
+
+        `hyperedges` is lists of node ids, [size, T], or flat with the offsets `ptr` [T + 1].
+        """
+        x = checked_features("x", x)
+        batch, num_graphs = checked_batch(batch, x, num_graphs)
+        members = checked_members(hyperedges, ptr, batch)
+        tuples, origins = hyperedge_entries(members, len(x), ordered)
+        if hyperedge_attr is None:
+            hyperedge_attr = x.new_ones(len(members.sizes), x.shape[1])
+        features = checked_features("hyperedge_attr", hyperedge_attr, len(members.sizes))
+        width = max(x.shape[1], features.shape[1])
+        features = _widened(features.to(x.dtype), width)
+        tables, structure = cls.from_graph(
+            torch.cat([_widened(x, width), features[origins[NODE]]]),
+            tuples[EDGE],
+            features[origins[EDGE]],
+            torch.cat([batch, batch[members.at(0)[origins[NODE]]]]),
+            num_graphs,
+            triple_index=tuples[TRIPLE],
+            triple_attr=features[origins[TRIPLE]],
         )
-        return cls({NODE: x, EDGE: edge_attr[order]}, structure, order.argsort())
+        given_rows = {**structure.given_rows, NODE: torch.arange(len(x), device=x.device)}
+        return cls(tables, replace(structure, given_rows=given_rows))
+
+    @classmethod
+    def from_dense(cls, dense: Tensor, mask: Tensor | None = None) -> "SparseTensor":
+        """dense: [G, n, C], [G, n, n, C] or [G, n, n, n, C]; mask: [G, n], true at real nodes."""
+        return cls(*pack(dense, mask))
+
+    def with_outputs(
+        self, edge_index: Tensor | None = None, triple_index: Tensor | None = None
+    ) -> "SparseTensor":
+        """Asks a layer, or a model's last layer, for these tuples in place of the input's own."""
+        return self._replace(structure=self.structure.with_outputs(edge_index, triple_index))
+
+    def with_hyperedges(
+        self, hyperedges: HyperedgeList, ptr: Tensor | None = None
+    ) -> "SparseTensor":
+        """Asks a 1→k layer, or a model that ends in one, for these hyperedges."""
+        return self._replace(structure=self.structure.with_hyperedges(hyperedges, ptr))
+
+    def with_all_tuples(self, order: int) -> "SparseTensor":
+        """Adds every missing tuple of up to `order` nodes. Beside given ones, they are zeros."""
+        complete = self.structure.with_all_tuples(order)
+        link, tables = replace(self.structure, outputs=complete), dict(self.tables)
+        for arity in range(EDGE, order + 1):
+            if arity in self.structure.graph_of:
+                slots = tuple(range(arity))
+                rows = link.member(EquivalenceClass(arity, arity, slots, slots))
+                tables[arity] = F.pad(self._features(arity), (0, 0, 0, 1))[rows]
+        return SparseTensor(tables, complete)
+
+    def to(self, device: torch.device | str) -> "SparseTensor":
+        return SparseTensor(self.map(lambda t: t.to(device)).tables, self.structure.to(device))
+
+    def to_dense(self) -> tuple[Tensor, Tensor]:
+        """[G, n, …, n, C] with zeros where there is no entry, and the mask [G, n]."""
+        return unpack(self.tables, self.structure)
 
     @property
     def graphs(self) -> Tensor:
         """[G, C]"""
-        return self.tables[GRAPH]
+        return self._as_given(GRAPH, self.tables)
 
     @property
     def nodes(self) -> Tensor:
         """[N, C]"""
-        return self.tables[NODE]
+        return self._as_given(NODE, self.tables)
 
     @property
     def edges(self) -> Tensor:
         """[E, C], in the order in which the edges were given."""
-        return self.tables[EDGE] if self.edge_rows is None else self.tables[EDGE][self.edge_rows]
+        return self._as_given(EDGE, self.tables)
 
-    def with_tables(self, tables: dict[int, Tensor]) -> "SparseTensor":
-        return self._replace(tables=tables)
+    @property
+    def triples(self) -> Tensor:
+        """[T, C]"""
+        return self._as_given(TRIPLE, self.tables)
+
+    @property
+    def hyperedges(self) -> Tensor:
+        """[T, C], from a 1→k layer."""
+        return self._as_given(HYPEREDGE, self.tables)
+
+    @property
+    def edge_index(self) -> Tensor:
+        """[2, E] the nodes of each row of `edges`."""
+        return self._as_given(EDGE, {a: nodes.T for a, nodes in self.structure.nodes_of.items()}).T
+
+    @property
+    def triple_index(self) -> Tensor:
+        """[3, T] the nodes of each row of `triples`."""
+        return self._as_given(TRIPLE, self.structure.nodes_of)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "SparseTensor":
         return self.with_tables({arity: function(table) for arity, table in self.tables.items()})
 
+    def with_tables(self, tables: dict[int, Tensor]) -> "SparseTensor":
+        return self._replace(tables=tables)
+
+    def without_outputs(self) -> "SparseTensor":
+        return self._replace(structure=self.structure.without_outputs())
+
     def plus(self, other: "SparseTensor") -> "SparseTensor":
         return self.with_tables({a: table + other.tables[a] for a, table in self.tables.items()})
 
+    def as_input(self, signature: Signature, width: int) -> "SparseTensor":
+        """Checks that a layer can read all of this tensor. Looks at shapes alone."""
+        for arity, table in self.tables.items():
+            if arity not in signature.in_arities:
+                raise ValueError(
+                    f"a layer from order {max(signature.in_arities)} cannot read the tensor's "
+                    f"{table_name(arity)} features"
+                )
+            if table.shape[1] != width:
+                raise ValueError(f"the layer takes {width} channels, not {table.shape[1]}")
+        self.structure.require(signature)
+        return self.with_tables({arity: self._features(arity) for arity in signature.in_arities})
 
-def _check_graph(x: Tensor, edge_index: Tensor, edge_attr: Tensor, batch: Tensor) -> None:
-    if edge_index.shape != (2, len(edge_attr)) or batch.shape != (len(x),):
-        raise ValueError(
-            f"{len(x)} nodes and {len(edge_attr)} edges need batch of shape [{len(x)}] and "
-            f"edge_index of shape [2, {len(edge_attr)}], "
-            f"not {list(batch.shape)} and {list(edge_index.shape)}"
-        )
+    def _features(self, arity: int) -> Tensor:
+        """[entries, C]; ones for tuples that were given without features."""
+        if arity in self.tables:
+            return self.tables[arity]
+        return self.tables[NODE].new_ones(self.structure.size(arity), self.tables[NODE].shape[1])
 
-    def refuse(faulty: Tensor, fault: str) -> None:
-        if faulty.any():
-            edge = int(faulty.nonzero()[0])
-            raise ValueError(f"edge {edge}, {tuple(edge_index[:, edge].tolist())}, {fault}")
-
-    source, target = edge_index
-    refuse(((edge_index < 0) | (edge_index >= len(x))).any(0), f"is outside the {len(x)} nodes")
-    refuse(source == target, "is a self-loop; put its features on the node")
-    refuse(batch[source] != batch[target], "joins two graphs")
-    number, _ = number_tuples(edge_index, len(x))
-    refuse(number.bincount()[number] > 1, "is repeated; merge the copies")
+    def _as_given(self, arity: int, tables: dict[int, Tensor]) -> Tensor:
+        if arity not in tables:
+            held = ", ".join(f"{table_name(a)}s" for a in self.tables)
+            raise ValueError(f"this tensor holds {held}, and no {table_name(arity)}s")
+        rows = self.structure.given_rows.get(arity)
+        return tables[arity] if rows is None else tables[arity][rows]
 
 
-def _pair_edges(edge_index: Tensor, num_nodes: int) -> tuple[Tensor, int]:
-    """[E] the order `Structure` wants (edges, their reverses, one-way edges), and the pairs."""
-    number, _ = number_tuples(edge_index.sort(dim=0).values, num_nodes)
-    is_paired = number.bincount()[number] == 2
-    part = torch.where(is_paired, (edge_index[0] > edge_index[1]).long(), 2)
-    return (part * len(number) + number).argsort(), int(is_paired.sum()) // 2
+def _widened(table: Tensor, width: int) -> Tensor:
+    return table if table.shape[1] == width else F.pad(table, (0, width - table.shape[1]))

@@ -8,14 +8,14 @@ A value row is one member of one group.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hot.classes import EDGE, NODE, EquivalenceClass, classes_between
+from hot.classes import EDGE, NODE, EquivalenceClass, Signature, classes_between
 from hot.structure import Structure
 
 ClassesByTable = dict[int, list[EquivalenceClass]]
@@ -30,13 +30,12 @@ class Groups(NamedTuple):
 
 @dataclass(frozen=True)
 class Wiring:
-    in_arities: tuple[int, ...]
-    out_arities: tuple[int, ...]
+    signature: Signature
     kernel: bool
 
     @cached_property
     def classes(self) -> list[EquivalenceClass]:
-        return [c for c in classes_between(self.in_arities, self.out_arities) if not c.is_light]
+        return [c for c in classes_between(*self.signature) if not c.is_light]
 
     @cached_property
     def queries(self) -> ClassesByTable:
@@ -79,17 +78,32 @@ class Wiring:
             _rows(self.values, key_of_member),
         )
 
-    def share_other_node(self, structure: Structure, query: Tensor, member: Tensor) -> Tensor:
-        """[P], [P] -> [P]: whether an unmatched node of the member lies in the output entry."""
-        slots = max(*self.in_arities, *self.out_arities)
+    def exclusion(self, structure: Structure) -> Callable[[Tensor, Tensor], Tensor]:
+        """A test of query rows against value rows, which broadcast.
 
-        def padded(nodes: Tensor, filler: int) -> Tensor:
+        It is true where an unmatched node of the member lies in the output entry.
+        """
+        outputs = {arity: structure.target.nodes_at(arity) for arity in self.queries}
+        out_slots = max(map(len, outputs.values()))
+        free_slots = max(self.signature.in_arities)
+
+        def padded(nodes: Tensor, slots: int, filler: int) -> Tensor:
             return F.pad(nodes.T, (0, slots - len(nodes)), value=filler)
 
-        nodes_of = structure.nodes_of
-        outputs = _rows(self.queries, lambda arity, _: padded(nodes_of[arity], -1))
-        free = _rows(self.values, lambda arity, c: padded(nodes_of[arity][c.free_slots], -2))
-        return (outputs[query][:, :, None] == free[member][:, None, :]).flatten(1).any(1)
+        taken = _rows(self.queries, lambda arity, _: padded(outputs[arity], out_slots, -1))
+        free = _rows(
+            self.values, lambda a, c: padded(structure.nodes_at(a, c.free_slots), free_slots, -2)
+        )
+
+        def is_excluded(query: Tensor, member: Tensor) -> Tensor:
+            found = query.new_zeros(
+                torch.broadcast_shapes(query.shape, member.shape), dtype=torch.bool
+            )
+            for own, other in product(taken[query].unbind(-1), free[member].unbind(-1)):
+                found |= own == other
+            return found
+
+        return is_excluded
 
     def _by_table(self, tables_of: Callable[[EquivalenceClass], list[int]]) -> ClassesByTable:
         arities = sorted({arity for c in self.classes for arity in tables_of(c)})

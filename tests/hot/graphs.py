@@ -1,42 +1,81 @@
-"""Random directed graphs. A graph is (node features, edge_index, edge features), in fp64."""
+"""Small directed graphs with triples, in fp64, and layers with random weights."""
 
 from itertools import permutations
+from typing import NamedTuple
 
 import torch
 from hypothesis import strategies as st
 
-from hot import SparseTensor
+from hot import EncoderLayer, Linear, SparseTensor
 
 WIDTH = 4
+KINDS = ["kernel", "softmax", "full", "light"]
+ORDER_PAIRS = [(k, n) for k in (1, 2, 3) for n in (0, 1, 2, 3)]
 
 
-def graph(num_nodes, edges, seed=0):
+class Graph(NamedTuple):
+    x: torch.Tensor
+    edge_index: torch.Tensor
+    edge_attr: torch.Tensor
+    triple_index: torch.Tensor
+    triple_attr: torch.Tensor
+
+
+def index(tuples, arity):
+    return torch.tensor(tuples, dtype=torch.long).view(-1, arity).T
+
+
+def graph(num_nodes, edges=(), triples=(), seed=0):
     generator = torch.Generator().manual_seed(seed)
-    features = torch.randn(num_nodes + len(edges), WIDTH, generator=generator).double()
-    edge_index = torch.tensor(edges, dtype=torch.long).view(-1, 2).T
-    return features[:num_nodes], edge_index, features[num_nodes:]
+    x, edge_attr, triple_attr = (
+        torch.randn(count, WIDTH, generator=generator).double()
+        for count in (num_nodes, len(edges), len(triples))
+    )
+    return Graph(x, index(edges, 2), edge_attr, index(triples, 3), triple_attr)
 
 
-def star(leaves):
+def star(leaves, triples=()):
+    """One spoke is one-way."""
     spokes = [(0, leaf) for leaf in range(1, leaves + 1)]
-    return graph(leaves + 1, spokes + [(leaf, hub) for hub, leaf in spokes[1:]])
+    return graph(leaves + 1, spokes + [(leaf, hub) for hub, leaf in spokes[1:]], triples)
+
+
+def some_tuples(num_nodes, arity, most):
+    possible = st.permutations(list(permutations(range(num_nodes), arity)))
+    return st.builds(lambda tuples, count: tuples[:count], possible, st.integers(0, most))
 
 
 @st.composite
 def graphs(draw, max_nodes=5):
     num_nodes = draw(st.integers(1, max_nodes))
-    possible = draw(st.permutations(list(permutations(range(num_nodes), 2))))
-    edges = possible[: draw(st.integers(0, len(possible)))]
-    return graph(num_nodes, edges, draw(st.integers(0, 999)))
+    edges, triples = draw(some_tuples(num_nodes, 2, 14)), draw(some_tuples(num_nodes, 3, 8))
+    return graph(num_nodes, edges, triples, draw(st.integers(0, 999)))
 
 
-def pack(parts):
-    xs, edge_indices, edge_attrs = zip(*parts, strict=True)
-    sizes = torch.tensor([len(x) for x in xs])
-    starts = sizes.cumsum(0) - sizes
-    edge_index = torch.cat([e + start for e, start in zip(edge_indices, starts, strict=True)], 1)
-    batch = torch.repeat_interleave(sizes)
-    return SparseTensor.from_graph(torch.cat(xs), edge_index, torch.cat(edge_attrs), batch)
+def pack(parts, order=2):
+    """One batch, in which tuples above `order` have no features."""
+    sizes = torch.tensor([len(part.x) for part in parts])
+    shifted = [
+        part._replace(edge_index=part.edge_index + start, triple_index=part.triple_index + start)
+        for part, start in zip(parts, sizes.cumsum(0) - sizes, strict=True)
+    ]
+    whole = {
+        name: torch.cat([getattr(part, name) for part in shifted], dim=int("index" in name))
+        for name in Graph._fields
+    }
+    x = SparseTensor.from_graph(
+        **whole, batch=torch.repeat_interleave(sizes), num_graphs=len(parts)
+    )
+    return x.with_tables({arity: table for arity, table in x.tables.items() if arity <= order})
+
+
+def layer_of(kind, in_order, out_order):
+    if kind in ("full", "light"):
+        return randomised(Linear(in_order, out_order, WIDTH, 3, light=kind == "light"))
+    kernel = kind == "kernel"
+    return randomised(
+        EncoderLayer(in_order, out_order, WIDTH, attention_width=6, heads=2, kernel=kernel)
+    )
 
 
 def randomised(module):

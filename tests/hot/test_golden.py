@@ -7,10 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from hot import EncoderLayer, SparseTensor
+from hot import EncoderLayer, Hyperedges, Linear, SparseTensor
+from hot.classes import HYPEREDGE, table_name
 
 FOLDER = Path(os.environ.get("HOT_GOLDEN", Path(__file__).parents[1] / "golden"))
-TABLES = ["graph", "node", "edge"]
+TABLES = {0: "graph", 1: "node", 2: "edge", HYPEREDGE: "tuple"}
+NAMES = [
+    *(f"{kind}_{k}_to_{n}" for kind in ["softmax", "linear"] for k in [1, 2] for n in [0, 1, 2]),
+    *(f"kernel_{k}_to_{n}" for k in [1, 2] for n in [1, 2]),
+    "kernel_1_to_3",
+]
 
 
 def class_name(c):
@@ -18,6 +24,8 @@ def class_name(c):
         members = "self"
     elif not c.in_slots:
         members = TABLES[c.in_arity] + "s"
+    elif c.out_arity == HYPEREDGE:
+        members = f"member{c.out_slots[0]}"
     elif len(c.in_slots) == 2:
         members = "reverse"
     else:
@@ -45,7 +53,7 @@ def layer_state(golden, layer):
 
     def attention_maps(arity):
         return (
-            ["skip"] * (arity in wiring.out_arities)
+            ["skip"] * (arity in wiring.queries)
             + [f"{class_name(c)}.query" for c in wiring.queries.get(arity, [])]
             + [f"{class_name(c)}.key" for c in wiring.keys.get(arity, [])]
         )
@@ -68,29 +76,38 @@ def layer_state(golden, layer):
     return state
 
 
-@pytest.mark.parametrize(
-    "name",
-    [f"{kind}_{k}_to_{n}" for kind in ["kernel", "softmax"] for k in [1, 2] for n in [1, 2]]
-    + ["softmax_1_to_0", "softmax_2_to_0"],
-)
+def linear_state(golden, layer):
+    light = light_state(golden, layer.light, lambda _: ["linear"])
+    state = {f"light.{key}": value for key, value in light.items()}
+    if layer.classes:
+        state["weight"] = torch.stack([golden[f"linear.{class_name(c)}"].T for c in layer.classes])
+    return state
+
+
+def loaded_layer(name, golden):
+    kind, in_order, _, out_order = name.split("_")
+    orders = int(in_order), Hyperedges(3) if out_order == "3" else int(out_order)
+    if kind == "linear":
+        layer = Linear(*orders, 6, 8)
+        layer.load_state_dict(linear_state(golden, layer))
+    else:
+        kernel = kind == "kernel"
+        layer = EncoderLayer(*orders, 6, attention_width=8, heads=2, mlp_width=10, kernel=kernel)
+        layer.load_state_dict(layer_state(golden, layer))
+    return layer.eval()
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_golden(name):
     golden = {key: torch.from_numpy(a) for key, a in np.load(FOLDER / f"{name}.npz").items()}
-    kind, in_order, _, out_order = name.split("_")
-    layer = EncoderLayer(
-        int(in_order), int(out_order), 6,
-        attention_width=8, heads=2, mlp_width=10, kernel=kind == "kernel",
-    ).eval()  # fmt: skip
-    layer.load_state_dict(layer_state(golden, layer))
-    edge_index = golden.get("input.edge_index", torch.zeros(2, 0, dtype=torch.long))
-    edge_attr = golden.get("input.edge", torch.zeros(edge_index.shape[1], 6))
-
-    y = layer(
-        SparseTensor.from_graph(
-            golden["input.node"], edge_index, edge_attr, golden["input.node_graph"]
-        )
+    x = SparseTensor.from_graph(
+        *(golden.get(f"input.{key}") for key in ["node", "edge_index", "edge", "node_graph"])
     )
+    if "input.tuple_index" in golden:
+        x = x.with_hyperedges(golden["input.tuple_index"])
 
-    assert {f"output.{TABLES[a]}" for a in y.tables} == {k for k in golden if "output." in k}
-    for table in (TABLES[arity] for arity in y.tables):
-        expected = golden[f"output.{table}"]
-        torch.testing.assert_close(getattr(y, table + "s"), expected, atol=1e-4, rtol=0)
+    y = loaded_layer(name, golden)(x)
+
+    found = {f"output.{TABLES[a]}": getattr(y, f"{table_name(a)}s") for a in y.tables}
+    expected = {key: value for key, value in golden.items() if key.startswith("output.")}
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
