@@ -1,6 +1,6 @@
 """A model's architecture, as a job names it."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -8,6 +8,8 @@ from preprocess.settings import Settings
 
 
 class ModelSettings(Settings):
+    kind: Literal["encoder", "mlp", "laplacian"] = "encoder"
+    attention: Literal["kernel", "softmax"] = "kernel"
     layers: int = Field(default=8, ge=0, le=256)
     width: int = Field(default=256, ge=1, le=16384)
     mlp_width: int | None = Field(default=None, ge=1, le=65536)
@@ -15,6 +17,7 @@ class ModelSettings(Settings):
     heads: int = Field(default=4, ge=1)
     readout_width: int = Field(default=128, ge=1, le=16384)
     readout_heads: int = Field(default=8, ge=1)
+    eigenvectors: int = Field(default=8, ge=1, le=256)
     dropout: float = Field(default=0.1, ge=0, lt=1)
 
     @model_validator(mode="after")

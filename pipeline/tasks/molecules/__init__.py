@@ -1,4 +1,4 @@
-"""Regression on molecules, with the sparse kernel encoder and an L1 loss.
+"""Regression on molecules, with the sparse encoder or a baseline, and an L1 loss.
 
 Shape letters: G molecules, T targets.
 """
@@ -16,7 +16,13 @@ from pipeline.model_settings import ModelSettings
 from pipeline.settings import Job
 from pipeline.tasks import Columns, Outputs, Task
 from pipeline.tasks.molecules import reports
-from pipeline.tasks.molecules.model import MoleculeBatch, MoleculeModel, collate_molecules
+from pipeline.tasks.molecules.model import (
+    LaplacianModel,
+    MoleculeBatch,
+    MoleculeModel,
+    SecondOrderModel,
+    collate_molecules,
+)
 from preprocess.errors import UserError
 from preprocess.graphs import Array
 from preprocess.settings import FeaturiserSettings
@@ -52,18 +58,14 @@ class MoleculeRegression(Task[MoleculeBatch]):
         }
 
     def build_model(self) -> nn.Module:
-        return MoleculeModel(
-            ModelSettings(**self.spec["architecture"]),
-            self.spec["atom_feature_sizes"],
-            self.spec["bond_feature_sizes"],
-            len(self.targets),
-        )
+        size, atoms = ModelSettings(**self.spec["architecture"]), self.spec["atom_feature_sizes"]
+        if size.kind == "laplacian":
+            return LaplacianModel(size, atoms, len(self.targets))
+        return SecondOrderModel(size, atoms, self.spec["bond_feature_sizes"], len(self.targets))
 
     def collate(self, rows: pa.Table, model: nn.Module) -> MoleculeBatch:
         assert isinstance(model, MoleculeModel)
-        batch = collate_molecules(rows, len(self.targets))
-        model.encoder.prepare(batch.structure)
-        return batch
+        return model.prepare(collate_molecules(rows, len(self.targets)))
 
     def loss(self, output: Tensor, batch: MoleculeBatch) -> Tensor:
         """`output` [G, T] is in standard deviations of the training labels."""
@@ -100,17 +102,23 @@ class MoleculeRegression(Task[MoleculeBatch]):
     def predictor(self, model: nn.Module) -> Callable[[Columns], Columns]:
         from preprocess.molecules import featurise  # Training needs no RDKit.
 
+        assert isinstance(model, MoleculeModel)
+
         @torch.inference_mode()
         def predict(columns: Columns) -> Columns:
             smiles = columns["smiles"]
             molecules = featurise(smiles, self.featuriser)
+            too_large = [model.size_error(count) for count in _atom_counts(molecules.table)]
+            fits = np.array([error is None for error in too_large], bool)
+            table, kept = molecules.table.filter(fits), np.array(molecules.kept, int)[fits]
+            reasons = molecules.errors | dict(zip(molecules.kept, too_large, strict=True))
             values: list[list[float | None]] = [[None] * len(smiles) for _ in self.targets]
-            for start, stop in _cut_by_atoms(molecules.table):
-                output = model(self.collate(molecules.table[start:stop], model))
+            for start, stop in _cut_by_atoms(table):
+                output = model(self.collate(table[start:stop], model))
                 for column, numbers in zip(values, self._decode(output).T, strict=True):
-                    for position, number in zip(molecules.kept[start:stop], numbers, strict=True):
+                    for position, number in zip(kept[start:stop], numbers, strict=True):
                         column[position] = float(str(number))  # The digits that fp32 has.
-            errors = [molecules.errors.get(position) for position in range(len(smiles))]
+            errors = [reasons.get(position) for position in range(len(smiles))]
             return {**dict(zip(self._prediction_columns, values, strict=True)), "error": errors}
 
         return predict
@@ -140,7 +148,12 @@ class MoleculeRegression(Task[MoleculeBatch]):
         return decoded
 
 
+def _atom_counts(molecules: pa.Table) -> Array:
+    counts: Array = molecules["nodes"].combine_chunks().value_lengths().to_numpy()
+    return counts
+
+
 def _cut_by_atoms(molecules: pa.Table) -> Iterator[tuple[int, int]]:
-    atoms = np.cumsum(molecules["nodes"].combine_chunks().value_lengths().to_numpy())
+    atoms = np.cumsum(_atom_counts(molecules))
     _, starts = np.unique(atoms // ATOMS_PER_PREDICTION, return_index=True)
     return zip(starts, [*starts[1:], len(molecules)], strict=False)

@@ -1,6 +1,6 @@
-"""A packed batch of molecules, and the model that reads it.
+"""A packed batch of molecules, and the models that read it.
 
-Shape letters: G molecules, N atoms, B bonds, T targets, C channels.
+Shape letters: G molecules, N atoms, B bonds, T targets, K eigenvectors, C channels.
 """
 
 from dataclasses import dataclass, replace
@@ -12,11 +12,14 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from hot import Encoder, SparseTensor, Structure
+from hot import Encoder, EquivariantMLP, SparseTensor, Structure
 from pipeline.model_settings import ModelSettings
+from pipeline.tasks.molecules.positions import laplacian_positions
+from preprocess.errors import UserError
 from preprocess.graphs import Array, Graphs, column_matrix
 
 DEGREES = 16  # Higher degrees share the last embedding.
+MAX_DENSE_ATOMS = 2000  # Softmax is quadratic in a molecule's size, and eigenvectors are cubic.
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,13 @@ class MoleculeBatch:
     labels: Tensor  # [G, T]; NaN where there is none
     count: int  # labels that are not NaN
     rows: Array  # [G] row numbers in the source
+    positions: Tensor | None = None  # [N, K], for the Laplacian baseline
 
     def to(self, device: torch.device) -> Self:
         moved = {
-            name: getattr(self, name).to(device)
-            for name in ("structure", "atoms", "bonds", "labels")
+            name: held.to(device)
+            for name in ("structure", "atoms", "bonds", "labels", "positions")
+            if (held := getattr(self, name)) is not None
         }
         return replace(self, **moved)
 
@@ -76,18 +81,43 @@ class FeatureEmbedding(nn.Module):
 
 
 class MoleculeModel(nn.Module):
+    """Atom embeddings and an encoder into the graph. Subclasses add what they know of the bonds."""
+
+    encoder: Encoder | EquivariantMLP
+
+    def __init__(self, size: ModelSettings, atom_sizes: list[int]) -> None:
+        super().__init__()
+        self.atoms = FeatureEmbedding([*atom_sizes, DEGREES], size.width, "sum")
+        self.is_dense = size.kind == "laplacian" or (
+            size.kind == "encoder" and size.attention == "softmax"
+        )
+
+    def size_error(self, num_atoms: int) -> str | None:
+        if self.is_dense and num_atoms > MAX_DENSE_ATOMS:
+            return (
+                f"a molecule has {num_atoms} atoms; with softmax attention or Laplacian positions "
+                f"the limit is {MAX_DENSE_ATOMS}"
+            )
+        return None
+
+    def prepare(self, batch: MoleculeBatch) -> MoleculeBatch:
+        """Adds all that `forward` derives from the bonds, so that the loader does that work."""
+        largest = int(batch.structure.batch.bincount(minlength=1).max())
+        if error := self.size_error(largest):
+            raise UserError(error)
+        self.encoder.prepare(batch.structure)
+        return batch
+
+
+class SecondOrderModel(MoleculeModel):
+    """Atoms and bonds are entries, of the paper's Transformer or of MLPπ."""
+
     def __init__(
         self, size: ModelSettings, atom_sizes: list[int], bond_sizes: list[int], num_targets: int
     ) -> None:
-        super().__init__()
-        self.atoms = FeatureEmbedding([*atom_sizes, DEGREES], size.width, "sum")
+        super().__init__(size, atom_sizes)
         self.bonds = FeatureEmbedding(bond_sizes, size.width, "mean")
-        self.encoder = Encoder(
-            orders=[2] * (size.layers + 1) + [0],
-            in_width=size.width,
-            out_width=num_targets,
-            **size.model_dump(exclude={"layers"}),
-        )
+        self.encoder = _encoder(size, 2, num_targets)
 
     def forward(self, batch: MoleculeBatch) -> Tensor:
         """-> [G, T]"""
@@ -95,3 +125,42 @@ class MoleculeModel(nn.Module):
         x = SparseTensor({1: self.atoms(batch.atoms), 2: both_directions}, batch.structure)
         y: SparseTensor = self.encoder(x)
         return y.graphs
+
+
+class LaplacianModel(MoleculeModel):
+    """A first-order Transformer. It sees the bonds only through degrees and eigenvectors."""
+
+    def __init__(self, size: ModelSettings, atom_sizes: list[int], num_targets: int) -> None:
+        super().__init__(size, atom_sizes)
+        self.eigenvectors = size.eigenvectors
+        self.positions = nn.Linear(size.eigenvectors, size.width, bias=False)
+        self.encoder = _encoder(size, 1, num_targets)
+
+    def prepare(self, batch: MoleculeBatch) -> MoleculeBatch:
+        structure = super().prepare(batch).structure
+        positions = laplacian_positions(structure.batch, structure.nodes_of[2], self.eigenvectors)
+        return replace(batch, positions=positions)
+
+    def forward(self, batch: MoleculeBatch) -> Tensor:
+        """-> [G, T]"""
+        positions, structure = batch.positions, batch.structure
+        assert positions is not None
+        if self.training:  # An eigenvector's sign is arbitrary, so the model must not rely on it.
+            flips = positions.new_empty(structure.num_graphs, self.eigenvectors).bernoulli_(0.5)
+            positions = positions * (1 - 2 * flips)[structure.batch]
+        atoms = self.atoms(batch.atoms) + self.positions(positions)
+        y: SparseTensor = self.encoder(SparseTensor({1: atoms}, structure))
+        return y.graphs
+
+
+def _encoder(size: ModelSettings, order: int, num_targets: int) -> Encoder | EquivariantMLP:
+    orders = [order] * (size.layers + 1) + [0]
+    if size.kind == "mlp":
+        return EquivariantMLP(orders, size.width, size.width, num_targets, dropout=size.dropout)
+    return Encoder(
+        orders,
+        in_width=size.width,
+        out_width=num_targets,
+        kernel=size.attention == "kernel",
+        **size.model_dump(exclude={"kind", "attention", "layers", "eigenvectors"}),
+    )
