@@ -14,7 +14,7 @@ FLOOR = 1e-3  # Keeps every attention weight above zero.
 def feature_map(vectors: Tensor, projection: Tensor) -> Tensor:
     """φ: [..., D], Ω [M, D] -> [..., M]."""
     scaled = projection.to(vectors.dtype).T * vectors.shape[-1] ** -0.25
-    return (vectors @ scaled).relu() + FLOOR
+    return (vectors @ scaled).relu_() + FLOOR
 
 
 def draw_projection(head_width: int, generator: torch.Generator | None = None) -> Tensor:

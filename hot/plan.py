@@ -20,7 +20,7 @@ from hot.wiring import Groups, Wiring
 # A group goes pair by pair while it has at most this many pairs for each of its queries and
 # members, as an atom's bonds do. So the pairs are linear in the entries.
 PAIRS_PER_ROW = 3
-TILE_ROWS = 16
+TILE_ROWS, LONG_TILE_ROWS = 16, 64
 MAX_SOFTMAX_WEIGHTS = 2**30  # A layer keeps 4 bytes for each, until the backward pass.
 
 
@@ -77,10 +77,10 @@ def plan_softmax(wiring: Wiring, structure: Structure) -> SoftmaxPlan:
 def plan_kernel(wiring: Wiring, structure: Structure) -> KernelPlan:
     groups = wiring.groups(structure)
     queries, members, is_large = _sizes(groups)
-    member_tiles = _tiles(groups.of_member, is_large, members[is_large], TILE_ROWS)
+    member_tiles = _tiles(groups.of_member, is_large, members, _tile_length)
     summaries = Summaries(
         int(is_large.sum()),
-        _tiles(groups.of_query, is_large, queries[is_large], TILE_ROWS),
+        _tiles(groups.of_query, is_large, queries, _tile_length),
         member_tiles,
         groups.key_of_member[member_tiles.rows],
     )
@@ -107,8 +107,8 @@ def _blocks(
     choices = [shape == value for value in shape[is_large].unique()]
     tiles = [
         (
-            _tiles(groups.of_query, chosen, queries[chosen], int(queries[chosen].max())),
-            _tiles(groups.of_member, chosen, members[chosen], int(members[chosen].max())),
+            _tiles(groups.of_query, chosen, queries, _longest),
+            _tiles(groups.of_member, chosen, members, _longest),
         )
         for chosen in choices
     ]
@@ -138,8 +138,20 @@ def _pairs(groups: Groups, sizes: Tensor) -> Pairs:
     return Pairs(query, groups.key_of_member[member], member)
 
 
-def _tiles(group_of_row: Tensor, is_chosen: Tensor, sizes: Tensor, length: int) -> Tiles:
-    rows = _sorted_rows(group_of_row, is_chosen)
+def _tile_length(sizes: Tensor) -> int:
+    """Each tile has a copy of the summary, so long tiles pay where they add little padding."""
+    return LONG_TILE_ROWS if sizes.sum() > 4 * LONG_TILE_ROWS * len(sizes) else TILE_ROWS
+
+
+def _longest(sizes: Tensor) -> int:
+    return int(sizes.max())
+
+
+def _tiles(
+    group_of_row: Tensor, is_chosen: Tensor, sizes: Tensor, length_for: Callable[[Tensor], int]
+) -> Tiles:
+    rows, sizes = _sorted_rows(group_of_row, is_chosen), sizes[is_chosen]
+    length = length_for(sizes)
     group, tile = expand((sizes + length - 1) // length)
     place = tile[:, None] * length + torch.arange(length, device=tile.device)
     last = sizes[group, None] - 1

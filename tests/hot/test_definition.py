@@ -74,6 +74,14 @@ def test_large_groups(kind, order):
     assert_follows_the_definition(layer, x)
 
 
+def test_long_tiles():
+    x = pack([graph(17)], 1).with_hyperedges(list(permutations(range(17), 2)))
+    layer = layer_of("kernel", 1, Hyperedges(2))
+    summaries = plan_kernel(layer.attention.wiring, x.structure).summaries
+    assert summaries.queries.rows.shape[1] > summaries.members.rows.shape[1]
+    assert_follows_the_definition(layer, x)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("k", "n"), [pair for pair in ORDER_PAIRS if pair[1] > 1])
 @settings(max_examples=3)
