@@ -155,8 +155,10 @@ class Structure:
                 raise ValueError(f"{table_name(arity)}s were asked for, but the layer makes none")
         for arity in signature.out_arities:
             if arity not in self.target.graph_of:
-                how = "with_hyperedges" if arity == HYPEREDGE else "with_outputs or with_all_tuples"
-                raise ValueError(f"the layer makes {table_name(arity)}s; name them by {how}")
+                name = table_name(arity)
+                how = f"{name}_index, with_all_tuples or, for a last layer, with_outputs"
+                how = "with_hyperedges" if arity == HYPEREDGE else how
+                raise ValueError(f"the layer makes {name}s; name them by {how}")
         size, members = signature.hyperedge_size, self.target.members
         if size and members and (others := set(members.distinct_sizes) - {size}):
             raise ValueError(

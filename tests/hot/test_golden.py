@@ -97,7 +97,7 @@ def loaded_layer(name, golden):
     return layer.eval()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES, ids="{}.npz".format)
 def test_golden(name):
     golden = {key: torch.from_numpy(a) for key, a in np.load(FOLDER / f"{name}.npz").items()}
     x = SparseTensor.from_graph(
