@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from tests.cluster.jobs import following, newest_step, registry, settings, submit
+from tests.k8s.support import documents
 from tests.support import assert_one_whole_run, wait_for
 
 pytestmark = pytest.mark.cluster
@@ -40,6 +41,24 @@ def test_from_submit_to_a_prediction_in_a_third_process(lab):
     written += map(lab.s3.read, lab.s3.keys("whole/"))
     for name in ("AWS_SECRET_ACCESS_KEY", "RAY_AUTH_TOKEN"):
         assert not any(lab.environment[name].encode() in content for content in written)
+
+
+def test_the_entrypoints_of_the_manifests_run_on_a_ray_cluster(lab):
+    lab.add_node()
+    job = settings(lab, "rayjob", "train.workers=1", "train.steps=4", "train.log_every=1")
+    for stage in (["--preprocess"], []):
+        (ray_job,) = documents(lab.hot("manifest", *job, *stage).stdout)
+        # As KubeRay's submitter does: the entrypoint is pasted into a shell's command line.
+        command = f"ray job submit --address {lab.address} -- {ray_job['spec']['entrypoint']}"
+        subprocess.run(command, shell=True, env=lab.environment, check=True)
+        assert bool(lab.s3.keys("rayjob/runs")) == (not stage)
+
+    (version,) = registry(lab).search_model_versions("name = 'rayjob'")
+    assert len(registry(lab).get_metric_history(version.run_id, "loss")) == 4
+    (result,) = [key for key in lab.s3.keys("rayjob/runs") if key.endswith("/result.json")]
+    run = f"s3://hot/{result.removesuffix('/result.json')}"
+    again = lab.hot("models", "register", run, f"mlflow.tracking_uri={lab.tracking_uri}", "--json")
+    assert json.loads(again.stdout)["model_uri"].startswith("models:/")
 
 
 def test_the_token_is_needed(lab):
