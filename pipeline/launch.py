@@ -6,6 +6,7 @@ write a checkpoint.
 
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -30,7 +31,8 @@ def train_on_ray(run: Run, console: Console, lock: Lock) -> None:
     """Returns once the run's result is written."""
     if cluster.is_local():  # On a cluster, each node finds a relative workdir by itself.
         run = replace(run, job=run.job.model_copy(update={"workdir": str(run.job.local)}))
-    settings, placement, fruitless = run.job.train, None, 0
+    settings, placement = run.job.train, None
+    failures: Counter[str | None] = Counter()  # by checkpoint, so any new one starts the count anew
     with _noting_signals() as signals:
 
         def leave_if_asked(signals_to_bear: int = 0) -> None:
@@ -44,14 +46,13 @@ def train_on_ray(run: Run, console: Console, lock: Lock) -> None:
             placement = place_workers(settings, placement, console.say, leave_if_asked)
             device = "GPU" if placement.gpu else "CPU"
             console.say(f"Starting {placement.workers} {device} worker(s) for run {run.name}.")
-            before = run.newest_checkpoint()
             try:
                 _attempt(run, placement, console, signals, leave_if_asked)
             except RayError as error:
                 leave_if_asked()
-                fruitless = 1 if run.newest_checkpoint() != before else fruitless + 1
+                failures[checkpoint := run.newest_checkpoint()] += 1
                 console.log_error(error)
-                if fruitless > settings.max_restarts:
+                if failures[checkpoint] > settings.max_restarts:
                     message = f"training failed: {_cause(error)}\nDetails: {console.log}"
                     raise RunError(message) from error
                 console.say(f"The workers failed, and are restarted: {_cause(error)}")
