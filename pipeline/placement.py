@@ -28,12 +28,17 @@ class Placement:
     release: str = field(default_factory=release)
 
 
+def seat(gpu: bool) -> dict[str, float]:
+    """What one worker takes of Ray's resources."""
+    return {"CPU": 1.0, "GPU": 1.0} if gpu else {"CPU": 1.0}
+
+
 class Seats(ExitStack):
     """Asks Ray for room for workers. An autoscaler sees the request, which ends with the block."""
 
     def __init__(self, gpu: bool) -> None:
         super().__init__()
-        self._seat = {"CPU": 1.0, "GPU": 1.0} if gpu else {"CPU": 1.0}
+        self._seat = seat(gpu)
         self._requests: list[Any] = []
 
     def ask(self, count: int, *, together: bool) -> Self:

@@ -16,7 +16,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pipeline.errors import RunError
-from pipeline.placement import Placement
+from pipeline.placement import Placement, seat
 from pipeline.runs import Run
 from preprocess.errors import UserError
 from preprocess.nodes import require_release, this_node, unseen_storage
@@ -69,7 +69,11 @@ class Supervisor:
         DataParallelTrainer(
             lambda: _work(run, placement, supervisor),
             backend_config=SharedGpus(),
-            scaling_config=ScalingConfig(num_workers=placement.workers, use_gpu=placement.gpu),
+            scaling_config=ScalingConfig(
+                num_workers=placement.workers,
+                use_gpu=placement.gpu,
+                resources_per_worker=seat(placement.gpu),
+            ),
             run_config=RunConfig(  # type: ignore[arg-type]
                 name=run.name,
                 storage_path=self._scratch,
