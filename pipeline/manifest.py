@@ -33,6 +33,7 @@ def render(job: Job, stage: remote.Stage, template: Template, image: str | None 
     if stage == "run":
         size_for_training(template, job.train)
     _keep_workers_off(template.cluster["headGroupSpec"])
+    _add_environment(template)
     _set_images(template, image)
     _name(ray_job, job.name, stage)
     return write_documents(template.documents)
@@ -43,6 +44,15 @@ def _keep_workers_off(head: Tree) -> None:
         head["resources"].setdefault("CPU", "0")
     else:
         head["rayStartParams"] = {"num-cpus": "0"} | (head.get("rayStartParams") or {})
+
+
+def _add_environment(template: Template) -> None:
+    """On the workers too, where Ray may put a driver that asks for resources."""
+    for container in map(main_container, template.ray_pods):
+        container["env"] = variables = container.get("env") or []
+        for name, value in remote.JOB_ENVIRONMENT.items():
+            if all(variable.get("name") != name for variable in variables):
+                variables.append({"name": name, "value": value})
 
 
 def _set_images(template: Template, image: str | None) -> None:

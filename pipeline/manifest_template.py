@@ -49,11 +49,16 @@ class Template:
         return self.ray_job["spec"]["rayClusterSpec"]
 
     @property
-    def pods(self) -> list[Tree]:
-        """The templates of the head, of each worker group and of the submitter."""
+    def ray_pods(self) -> list[Tree]:
+        """The templates of the head and of each worker group."""
         groups = [self.cluster["headGroupSpec"], *self.cluster["workerGroupSpecs"]]
+        return [group["template"] for group in groups]
+
+    @property
+    def pods(self) -> list[Tree]:
+        """Ray's, and the submitter's."""
         submitter = self.ray_job["spec"].get("submitterPodTemplate")
-        return [group["template"] for group in groups] + ([submitter] if submitter else [])
+        return self.ray_pods + ([submitter] if submitter else [])
 
 
 def main_container(pod: Tree) -> Tree:
@@ -92,6 +97,7 @@ class _Resources(_Part):
 
 
 class _Container(_Part):
+    env: list[Tree] | None = None
     resources: _Resources | None = None
 
 

@@ -13,6 +13,8 @@ from preprocess.nodes import release, require_release
 Stage = Literal["run", "preprocess"]
 PREFIX = "encoded:"
 MAX_DECODED_BYTES = 2**20
+# Ray's own 3 seconds would end a stopped driver before its checkpoint.
+JOB_ENVIRONMENT = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}
 
 
 def entrypoint(job: Job, stage: Stage) -> str:

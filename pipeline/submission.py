@@ -14,10 +14,9 @@ from typing import Any
 
 from pipeline.console import Console
 from pipeline.errors import JobFailed, RunError
+from pipeline.remote import JOB_ENVIRONMENT
 from preprocess.errors import UserError, without_credentials
 from preprocess.outages import waiting_out
-
-STOP_SECONDS = 120  # Ray's own 3 would end the driver before its checkpoint.
 
 
 class Submission:
@@ -46,7 +45,7 @@ class Submission:
             self._client.submit_job(
                 entrypoint=entrypoint,
                 submission_id=self.id,
-                runtime_env={"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)}},
+                runtime_env={"env_vars": JOB_ENVIRONMENT},
             )
 
     def commands(self) -> list[str]:

@@ -49,6 +49,8 @@ spec:
               env:
                 # On SIGTERM, Ray marks its node as draining and leaves this long for a checkpoint.
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
+                # `ray job stop` leaves the driver this long for one.
+                - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "120"}
               envFrom:
                 # Optional, since a service account may give the access instead.
                 - secretRef: {name: hot-credentials, optional: true}

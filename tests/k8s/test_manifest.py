@@ -91,7 +91,18 @@ def test_all_else_in_a_template_is_kept():
     expected["spec"]["entrypoint"] = manifest("train.workers=32")["spec"]["entrypoint"]
     head(expected)["rayStartParams"] = {"num-cpus": "0"}
     workers(expected).update(replicas=8, minReplicas=8, maxReplicas=8)
+    for group in (head, workers):
+        ray = container(group(expected))
+        ray["env"] = [*ray["env"], {"name": "RAY_JOB_STOP_WAIT_TIME_S", "value": "120"}]
     assert ray_job == expected
+
+
+def test_a_templates_own_time_to_stop_is_kept():
+    template, own = team_job(), [{"name": "RAY_JOB_STOP_WAIT_TIME_S", "value": "600"}]
+    container(head(template))["env"], container(workers(template))["env"] = own, None
+    ray_job = manifest(template=template)
+    assert container(head(ray_job))["env"] == own
+    assert container(workers(ray_job))["env"] == [own[0] | {"value": "120"}]
 
 
 def test_a_head_with_stated_resources_gets_no_flag_beside_them():
@@ -103,7 +114,9 @@ def test_a_head_with_stated_resources_gets_no_flag_beside_them():
 
 def test_preprocessing_keeps_the_templates_sizes():
     ray_job = manifest("train.workers=32", template=team_job(), stage="preprocess")
-    assert workers(ray_job) == workers(team_job())
+    expected = workers(team_job())
+    container(expected)["env"] = container(workers(ray_job))["env"]
+    assert workers(ray_job) == expected
 
 
 def test_an_image_replaces_rays_and_no_sidecars():

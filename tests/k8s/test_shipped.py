@@ -88,7 +88,8 @@ def test_a_ray_pod_has_what_training_needs(ray_job, group):
     assert mounted[folder]["emptyDir"] == {}
     assert {"cpu", "memory"} <= set(ray["resources"]["limits"])
     assert {"startupProbe", "readinessProbe", "livenessProbe"} <= set(ray)
-    [drain] = ray["env"]  # Credentials come by reference alone.
+    drain, stop = ray["env"]  # Credentials come by reference alone.
+    assert {stop["name"]: stop["value"]} == remote.JOB_ENVIRONMENT
     assert drain["name"] == "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"
     assert 60 <= int(drain["value"]) < pod["terminationGracePeriodSeconds"]
     assert [list(source) for source in ray["envFrom"]] == [["secretRef"]]

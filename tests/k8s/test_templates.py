@@ -91,6 +91,7 @@ def test_a_file_that_is_no_template_is_named(content, message):
         (f"{CLUSTER}/workerGroupSpecs/-", workers(team_job()), "2 worker groups"),
         (f"{GROUP}/numOfHosts", 0, "numOfHosts"),
         (f"{GROUP}/template/spec/containers", {}, "template.spec.containers"),
+        (f"{RAY}/env", {"A": "b"}, "env"),
         (f"{RAY}/image", None, "no image"),
         (f"{RAY}/resources", None, "have no CPU"),
         (f"{RAY}/resources", {"limits": {"cpu": 4}}, "have no GPU"),
