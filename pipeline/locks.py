@@ -17,6 +17,7 @@ from preprocess.storage import Location
 
 BEAT_SECONDS = 2.0
 SILENT_BEATS = 12  # A holder that has missed this many is dead.
+EVICTED = ".evicted"  # ends the name of a notice that a driver was taken for dead
 
 
 class Lock(Protocol):
@@ -71,6 +72,7 @@ class _Heartbeat:
 
     So of two that start together, at least one sees the other, with no need of an atomic write.
     Silence is counted in looks, not by clocks, which differ between nodes and run on in an outage.
+    A notice of eviction stays for good, since a write that was held up may bring the file back.
     """
 
     def __init__(self, folder: Location, say: Callable[[str], None]) -> None:
@@ -99,7 +101,7 @@ class _Heartbeat:
     def _outlast_others(self) -> bool:
         latest: dict[str, Any] = {}
         silence: Counter[str] = Counter()
-        while others := [file for file in self._folder.children() if file != self._mine]:
+        while others := [file for file in self._drivers() if file != self._mine]:
             if not latest:
                 self._say(f"Checking whether the driver named in {self._folder} is still alive.")
             for file in others:
@@ -112,14 +114,24 @@ class _Heartbeat:
                     else:
                         latest[file.name], silence[file.name] = beat, 0
                     if silence[file.name] > SILENT_BEATS:
+                        (self._folder / (file.name + EVICTED)).write(b"")
                         file.delete()
             time.sleep(BEAT_SECONDS)
         return True
 
+    def _drivers(self) -> list[Location]:
+        """The files of those that have not been evicted."""
+        names = self._folder.sizes()
+        return [
+            self._folder / name
+            for name in sorted(names)
+            if not name.endswith(EVICTED) and name + EVICTED not in names
+        ]
+
     def _beat(self) -> None:
         while not self._ended.wait(BEAT_SECONDS):
             with suppress(OSError):  # Lasting trouble with storage ends the run by itself.
-                if not self._mine.is_file():  # A newcomer took this driver for dead.
+                if self._mine not in self._drivers():  # A newcomer took this driver for dead.
                     self.is_lost = True
                     return
                 self._write()

@@ -1,7 +1,9 @@
 """The lock for object storage, on a real S3 server."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -59,3 +61,28 @@ def test_a_driver_that_was_taken_for_dead_learns_of_it(bucket):
     with sole_driver(bucket / "lost", print, queue=False) as lock:
         (file,) = (bucket / "lost/drivers").children()
         assert wait_for(lambda: file.delete() or lock.is_lost, seconds=30)
+
+
+@pytest.mark.parametrize("taker_stays", [True, False])
+def test_a_write_that_was_held_up_does_not_undo_an_eviction(bucket, taker_stays):
+    folder, connected = bucket / f"late-{taker_stays}", threading.Event()
+
+    class BehindAnOutage(locks._Heartbeat):
+        def _write(self):
+            connected.wait()
+            super()._write()
+
+    evicted = BehindAnOutage(folder / "drivers", print)
+    connected.set()
+    assert evicted.acquire()
+    connected.clear()
+    with ExitStack() as taking:
+        taker = taking.enter_context(sole_driver(folder, print, queue=False))
+        if not taker_stays:
+            taking.close()
+        connected.set()
+        wait_for(lambda: evicted.is_lost, seconds=10)
+        assert not taker.is_lost
+    said = []
+    with sole_driver(folder, said.append, queue=False):
+        assert not said  # The file that came back is not waited out.
