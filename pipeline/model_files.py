@@ -22,6 +22,9 @@ class StoredModel:
     weights: dict[str, Tensor]
     origin: dict[str, Any]  # the job, run, step and shards that it came from
 
+    def weights_checksum(self) -> str:
+        return checksum(save(self.weights))
+
     def files(self) -> dict[str, bytes]:
         weights = save(self.weights)
         description = {

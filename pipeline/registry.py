@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # What prediction imports. MLflow adds itself.
 REQUIREMENTS = ["numpy", "ogb", "pandas", "pyarrow", "pydantic", "rdkit", "safetensors", "torch"]
-METRIC_TAG = "metrics."
+METRIC_TAG, WEIGHTS_TAG = "metrics.", "weights_sha256"
 _CODE_ROOT = Path(__file__).parents[1]
 _CARRIED_CODE = [
     "hot/*.py",
@@ -37,11 +37,15 @@ def version_uri(version: Any) -> str:
 def register(
     places: Places, model: "StoredModel", name: str, run_id: str, metrics: dict[str, float]
 ) -> str:
-    """The URI of the version that holds this step of this run, which is added if need be."""
+    """The URI of this run's version that holds these weights, which is added if need be."""
     client = open_client(places, create=True)
-    step = str(model.origin["step"])
+    # The step would not do: a task may change the best checkpoint's weights when it finishes.
+    checksum = model.weights_checksum()
+    metric_tags = {METRIC_TAG + metric: value for metric, value in metrics.items()}
     for version in client.search_model_versions(f"run_id = '{run_id}'"):
-        if version.name == name and version.tags.get("step") == step:
+        if version.name == name and version.tags.get(WEIGHTS_TAG) == checksum:
+            for key, value in metric_tags.items():  # A checkpoint is registered without them.
+                client.set_model_version_tag(name, version.version, key, value)
             return version_uri(version)
     status = client.get_run(run_id).info.status
     logged = _log_model(model, run_id)
@@ -49,7 +53,7 @@ def register(
     with unless_it_exists():
         client.create_registered_model(name)
     tags = {key: value for key, value in model.origin.items() if key != "token"}
-    tags |= {METRIC_TAG + metric: value for metric, value in metrics.items()}
+    tags |= metric_tags | {WEIGHTS_TAG: checksum}
     return version_uri(
         client.create_model_version(
             name, logged.model_uri, run_id, tags=tags, model_id=logged.model_id
