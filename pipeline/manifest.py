@@ -6,6 +6,7 @@ import re
 from math import ceil
 
 from pipeline import remote
+from pipeline.manifest_places import require_outside_registry, require_shared_storage
 from pipeline.manifest_sizes import size_for_training
 from pipeline.manifest_template import Template, Tree, main_container
 from pipeline.manifest_yaml import write_documents
@@ -26,11 +27,13 @@ def render(job: Job, stage: remote.Stage, template: Template, image: str | None 
     """Changes the template, and gives it as YAML."""
     ray_job = template.ray_job
     ray_job["spec"]["entrypoint"] = remote.entrypoint(job, stage)
+    require_shared_storage(job, template)
     if "resource_wait" in job.train.model_fields_set:
         # The entrypoint cannot count this wait: it starts only once the pods run.
         seconds = min(ceil(job.train.resource_wait), MAX_DEADLINE_SECONDS)
         ray_job["spec"]["preRunningDeadlineSeconds"] = seconds
     if stage == "run":
+        require_outside_registry(job)
         size_for_training(template, job.train)
     _keep_workers_off(template.cluster["headGroupSpec"])
     _add_environment(template)

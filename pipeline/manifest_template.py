@@ -96,13 +96,24 @@ class _Resources(_Part):
     limits: Tree | None = None
 
 
+class _Volume(_Part):
+    name: str
+
+
+class _Mount(_Part):
+    name: str
+    mount_path: str
+
+
 class _Container(_Part):
     env: list[Tree] | None = None
     resources: _Resources | None = None
+    volume_mounts: list[_Mount] | None = None
 
 
 class _PodSpec(_Part):
     containers: list[_Container] = Field(min_length=1)
+    volumes: list[_Volume] | None = None
 
 
 class _Pod(_Part):

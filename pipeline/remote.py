@@ -13,6 +13,8 @@ from preprocess.nodes import release, require_release
 Stage = Literal["run", "preprocess"]
 PREFIX = "encoded:"
 MAX_DECODED_BYTES = 2**20
+# Those of pyarrow, which is too slow to import here. It also takes fsspec+PROTOCOL.
+SCHEMES = ("s3", "gs", "gcs", "abfs", "abfss", "hdfs", "viewfs", "hf", "file")
 # Ray's own 3 seconds would end a stopped driver before its checkpoint.
 JOB_ENVIRONMENT = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}
 
@@ -54,6 +56,12 @@ def _require_lasting_data(job: Job) -> None:
             f"data.path={path} is relative to this machine, and no file is sent along; "
             "give a URI such as s3://…, or an absolute path on the cluster's head"
         )
+    for key, uri in (("storage", job.storage_uri), ("data.path", path)):
+        scheme, is_uri, _ = uri.partition("://")
+        if is_uri and scheme not in SCHEMES and not scheme.startswith("fsspec+"):
+            raise UserError(
+                f"{key} has the unknown scheme {scheme}://; use one of {', '.join(SCHEMES)}"
+            )
 
 
 def _lasting_registry(job: Job) -> str:

@@ -190,6 +190,46 @@ def test_a_refused_job_prints_nothing_to_apply(arguments, message):
     assert message in done.stderr and "hunter2" not in done.stderr and not done.stdout
 
 
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("storage=s33://b/hot", "storage has the unknown scheme s33://"),
+        ("data.path=https://b/data.zip", "data.path has the unknown scheme https://"),
+        ("storage=file:///data/hot", "die with a pod"),
+        ("storage=file:///home/hot/store", "die with a pod"),
+        ("mlflow.tracking_uri=http://localhost:5000", "own pod"),
+        ("mlflow.tracking_uri=http://127.0.0.1:5000", "own pod"),
+        ("mlflow.tracking_uri=http://[::1]:5000", "own pod"),
+        ("mlflow.tracking_uri=http://0.0.0.0:5000", "own pod"),
+        ("mlflow.tracking_uri=http://[::1:5000", "is no URI"),
+    ],
+)
+def test_a_place_that_pods_cannot_use_is_refused(override, message):
+    with pytest.raises(UserError, match=message):
+        manifest(override)
+
+
+def test_storage_on_a_volume_that_every_ray_pod_mounts():
+    template = team_job()
+    for group in (head(template), workers(template)):
+        with pytest.raises(UserError, match="die with a pod"):
+            manifest("storage=file:///data/hot", template=template)
+        group["template"]["spec"]["volumes"] = [
+            {"name": "shared", "persistentVolumeClaim": {"claimName": "lab"}},
+            {"name": "scratch", "emptyDir": {}},
+        ]
+        container(group)["volumeMounts"] = [
+            {"name": "shared", "mountPath": "/data/"},
+            {"name": "scratch", "mountPath": "/data/scratch"},
+            {"name": "shared", "mountPath": "/inputs", "readOnly": True},
+        ]
+    for path in ("/data", "/data/hot"):
+        manifest(f"storage=file://{path}", template=template)
+    for path in ("/database", "/data/../hot", "/data/scratch/hot", "/inputs/hot"):
+        with pytest.raises(UserError, match="die with a pod"):
+            manifest(f"storage=file://{path}", template=template)
+
+
 def test_the_command_imports_nothing_slow():
     command = [sys.executable, "-X", "importtime", HOT, "manifest", "quickstart", *PLACES]
     trace = subprocess.run(command, capture_output=True, text=True, check=True).stderr
