@@ -13,8 +13,8 @@ from pipeline.locks import sole_driver
 from pipeline.runs import Run
 from pipeline.settings import Job
 from preprocess.build import ShardBuild
-from preprocess.errors import UserError
-from preprocess.shards import Manifest, damage_error
+from preprocess.errors import DamagedFile, UserError
+from preprocess.shards import MANIFEST, Manifest, damage_error
 from preprocess.sources import open_source
 from preprocess.storage import Location
 
@@ -29,10 +29,8 @@ def run_job(job: Job, *, preprocess: bool, train: bool) -> Report:
     storage = Location.of(job.storage_uri).proven()
     build = ShardBuild(source, storage)
     with _session(job) as (console, cluster):
-        manifest = build.manifest()
         # Workers check their own copies, so the driver need not fetch every shard before them.
-        by_size = train and not storage.is_local
-        damaged = manifest.damaged(build.folder, by_size=by_size) if manifest else []
+        manifest, damaged = _existing_shards(build, by_size=train and not storage.is_local)
         if damaged and not preprocess:
             raise damage_error(build.folder, damaged)
         if damaged:
@@ -66,6 +64,15 @@ def _session(job: Job) -> Iterator[tuple[Console, Cluster]]:
     with chatter_to(log) as console, Cluster(job.train.worker_range[1]).session() as cluster:
         console.say(f"Log: {log}")
         yield console, cluster
+
+
+def _existing_shards(build: ShardBuild, *, by_size: bool) -> tuple[Manifest | None, list[str]]:
+    """The manifest, if there is a whole one, and the files that need mending."""
+    try:
+        manifest = build.manifest()
+    except DamagedFile:
+        return None, [MANIFEST]
+    return manifest, manifest.damaged(build.folder, by_size=by_size) if manifest else []
 
 
 def _require_mlflow(job: Job) -> None:

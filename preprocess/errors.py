@@ -7,6 +7,10 @@ class UserError(Exception):
     """Something that the user can mend. The message names the file, row or key."""
 
 
+class DamagedFile(UserError):
+    """One of ours that cannot be parsed, as opposed to one of a newer format."""
+
+
 class RowError(ValueError):
     """One row cannot be used; the others can."""
 

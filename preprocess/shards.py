@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel, ValidationError
 
-from preprocess.errors import UserError, require_known_version
+from preprocess.errors import DamagedFile, UserError, require_known_version
 from preprocess.graphs import Array
 from preprocess.storage import Location
 
@@ -71,7 +71,7 @@ class Manifest(BaseModel):
         try:
             return cls.model_validate(content)
         except ValidationError as error:
-            raise UserError(f"{file} is not a manifest of shards") from error
+            raise DamagedFile(f"{file} is not a manifest of shards") from error
 
     @property
     def rows(self) -> dict[str, int]:

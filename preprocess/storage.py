@@ -14,7 +14,7 @@ from typing import IO, Any, Concatenate, ParamSpec, Self, TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
-from preprocess.errors import UserError, without_credentials
+from preprocess.errors import DamagedFile, UserError, without_credentials
 from preprocess.outages import is_storage_outage, waiting_out
 
 P = ParamSpec("P")
@@ -114,7 +114,7 @@ class Location:
         try:
             return json.loads(self.read())
         except (ValueError, RecursionError) as error:
-            raise UserError(f"{self} is damaged: {error}") from error
+            raise DamagedFile(f"{self} is damaged: {error}") from error
 
     @_repeatable
     def has_checksum(self, expected: str) -> bool:
