@@ -37,6 +37,7 @@ _UNANSWERED = (
     requests.exceptions.ChunkedEncodingError,
     requests.exceptions.RetryError,  # It kept answering 429 or 5xx.
 )
+_UNANSWERED_TEXT = re.compile(r"failed with (timeout )?exception(?!.*SSLError)|Connection broken")
 
 
 def open_client(places: Places, *, create: bool) -> MlflowClient:
@@ -118,6 +119,8 @@ def is_outage(error: BaseException | None) -> bool:
             return error.get_http_status_code() in _TRY_AGAIN
         if status := re.search(r"failed with error code (\d+)", str(error)):
             return int(status[1]) in _TRY_AGAIN
+        if "failures occurred while downloading" in str(error):  # It keeps only its causes' text.
+            return _UNANSWERED_TEXT.search(str(error)) is not None
         error = error.__cause__ or error.__context__
     return False
 

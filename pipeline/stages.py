@@ -35,6 +35,7 @@ def run_job(job: Job, *, preprocess: bool, train: bool) -> Report:
             raise damage_error(build.folder, damaged)
         if damaged:
             console.say(f"Mending missing or damaged shards: {', '.join(damaged[:ROWS_SHOWN])}")
+        mlflow_answered = False
         if manifest is None or damaged:
             if not preprocess:
                 raise UserError(
@@ -43,6 +44,7 @@ def run_job(job: Job, *, preprocess: bool, train: bool) -> Report:
                 )
             if train and job.tracking_uri != job.default_tracking_uri:
                 _require_mlflow(job)
+                mlflow_answered = True
             manifest = _preprocess(job, build, console, cluster)
         _tell_of_rows(manifest, build.folder, console)
         report = shard_report(build.folder, manifest)
@@ -50,7 +52,7 @@ def run_job(job: Job, *, preprocess: bool, train: bool) -> Report:
             from pipeline.training_stage import train_and_register
 
             run = Run(job, storage, build.folder, manifest)
-            report |= train_and_register(run, console, cluster)
+            report |= train_and_register(run, console, cluster, mlflow_answered=mlflow_answered)
         return report
 
 

@@ -11,7 +11,7 @@ from pipeline.cluster import Cluster, is_local
 from pipeline.console import Console
 from pipeline.errors import Interrupted, RunError
 from pipeline.locks import Lock, sole_driver
-from pipeline.mlflow_access import explained, is_outage
+from pipeline.mlflow_access import explained, is_outage, require_server
 from pipeline.runs import Run
 from pipeline.settings import Job
 from pipeline.tracking import Tracker
@@ -21,7 +21,9 @@ from preprocess.outages import OUTAGE_SECONDS, waiting_out
 T = TypeVar("T")
 
 
-def train_and_register(run: Run, console: Console, cluster: Cluster) -> dict[str, Any]:
+def train_and_register(
+    run: Run, console: Console, cluster: Cluster, *, mlflow_answered: bool = False
+) -> dict[str, Any]:
     job = run.job
 
     def patiently(action: Callable[[], T]) -> T:
@@ -29,8 +31,9 @@ def train_and_register(run: Run, console: Console, cluster: Cluster) -> dict[str
         return waiting_out(is_outage, action, lambda _: console.say(message))
 
     with sole_driver(run.folder, console.say, queue=False) as lock, explained(job):
-        # For a new run, a server that does not answer is more likely a wrong address.
-        tracker = patiently(lambda: Tracker(run)) if run.newest_checkpoint() else Tracker(run)
+        if not (mlflow_answered or run.newest_checkpoint()):
+            require_server(job)  # At first contact, silence is more likely a wrong address.
+        tracker = patiently(lambda: Tracker(run))
         if run.result_file.is_file():
             console.say(f"Run {run.name} is already trained.")
         else:
@@ -46,7 +49,7 @@ def train_and_register(run: Run, console: Console, cluster: Cluster) -> dict[str
             "artifacts": str(run.artifacts),
         }
         if job.examples:
-            report["examples"] = _predict_examples(job, uri)
+            report["examples"] = patiently(lambda: _predict_examples(job, uri))
     for remark in result["remarks"]:
         console.say(remark)
     console.say(f"To see the run, {_how_to_see(without_credentials(job.tracking_uri))}")

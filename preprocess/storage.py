@@ -26,9 +26,7 @@ def _repeatable(
 ) -> Callable[Concatenate["Location", P], T]:
     @wraps(method)
     def call(self: "Location", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if not self.waits or self.is_local:
-            return method(self, *args, **kwargs)
-        return waiting_out(is_storage_outage, lambda: method(self, *args, **kwargs))
+        return self.patiently(lambda: method(self, *args, **kwargs))
 
     return call
 
@@ -74,12 +72,23 @@ class Location:
     def is_local(self) -> bool:
         return "://" not in self.root or self.root.startswith("file://")
 
+    def patiently(self, action: Callable[[], T]) -> T:
+        """Repeats `action` through an outage, if this place waits."""
+        if not self.waits or self.is_local:
+            return action()
+        return waiting_out(is_storage_outage, action)
+
+    def reached(self) -> Self:
+        """This place, once its server has answered. Until then, silence is a wrong address."""
+        self.is_folder()
+        return replace(self, waits=True)
+
     def proven(self) -> Self:
-        """This folder, once a write has worked. From then on a failure to connect is an outage."""
+        """As `reached`, for a folder that must take writes."""
         probe = self / f".probe-{uuid.uuid4().hex}"
         try:
             probe.write(b"")
-            probe.delete()
+            replace(probe, waits=True).delete()
         except OSError as error:
             raise UserError(f"cannot write to {self}: {error.strerror or error}") from error
         return replace(self, waits=True)

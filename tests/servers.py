@@ -96,9 +96,9 @@ class S3Server(ExitStack):
 
 
 @contextmanager
-def mlflow_server(folder, host=LOOPBACK):
+def mlflow_server(folder, host=LOOPBACK, port=None):
     """Gives its URI. It keeps `mlflow.db` and the artifacts in `folder`."""
-    port = free_port()
+    port = port or free_port()
     command = [
         *(PROGRAMS / "mlflow", "server", "--host", host, "--port", port, "--workers", 1),
         *("--backend-store-uri", f"sqlite:///{folder}/mlflow.db"),

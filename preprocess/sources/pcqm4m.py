@@ -5,11 +5,11 @@ import pickle
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from tempfile import NamedTemporaryFile
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,7 @@ from pyarrow import csv
 from preprocess.errors import UserError
 from preprocess.graphs import Array
 from preprocess.molecules import describe_features
+from preprocess.outages import is_storage_outage
 from preprocess.reader import Split
 from preprocess.settings import DataSettings
 from preprocess.sources import Converted, Source
@@ -32,6 +33,7 @@ ARCHIVES = {  # version -> the name of its zip and of the folder inside, and the
     "v2": ("pcqm4m-v2", "65b742bafca5670be4497499db7d361b"),
 }
 SPLIT_NAMES = [("train", "valid", "test"), ("train", "valid", "test-dev", "test-challenge")]
+T = TypeVar("T")
 
 
 class Pcqm4m(Source):
@@ -47,7 +49,8 @@ class Pcqm4m(Source):
             name, md5 = ARCHIVES[settings.download]
             self.location = download(f"{OFFICIAL_URL}{name}.zip", md5, self.location)
         else:
-            self.location = _downloaded_zip(self.location) or self.location
+            place = self.location.reached()
+            self.location = _downloaded_zip(place) or place
 
     @property
     def targets(self) -> list[str]:
@@ -56,7 +59,7 @@ class Pcqm4m(Source):
     def describe(self) -> dict[str, Any]:
         return {
             "dataset": "PCQM4M, with DFT HOMO–LUMO gaps in eV",
-            "sha256": {name: self._checksum(name) for name in (TABLE, SPLITS)},
+            "sha256": {name: self._read(name, stream_checksum) for name in (TABLE, SPLITS)},
             **describe_features(self.settings.featuriser),
         }
 
@@ -90,6 +93,8 @@ class Pcqm4m(Source):
                     paths = [p for p in archive.namelist() if PurePosixPath(p).match(name)]
                     yield archive.open(_only(paths, place, name))
             except (zipfile.BadZipFile, zlib.error) as error:
+                if (cause := error.__context__) and is_storage_outage(cause):
+                    raise cause from None  # zipfile takes a failed read for a bad archive.
                 raise UserError(f"{place} is not PCQM4M's folder or zip: {error}") from error
             return
         if not place.is_folder():
@@ -99,17 +104,21 @@ class Pcqm4m(Source):
         with (place / path).open() as file:
             yield file
 
-    def _checksum(self, name: str) -> str:
-        with self._open(name) as file:
-            return stream_checksum(file)
+    def _read(self, name: str, consume: Callable[[IO[bytes]], T]) -> T:
+        """After an outage, `consume` gets the file again from its start."""
+
+        def attempt() -> T:
+            with self._open(name) as file:
+                return consume(file)
+
+        return self.location.patiently(attempt)
 
     def _blocks(self) -> Iterator[pa.RecordBatch]:
         columns, start = ["idx", *self._schema.names[1:]], 0
         options = csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.string()))
         with NamedTemporaryFile(prefix="hot-") as copy:
-            with self._open(TABLE) as file:  # Arrow's reading threads must not call into Python.
-                shutil.copyfileobj(file, copy, 2**21)
-            copy.flush()
+            # Arrow's reading threads must not call into Python.
+            self._read(TABLE, lambda file: _copy(file, Path(copy.name)))
             try:
                 blocks = csv.open_csv(pa.input_stream(copy.name, "gzip"), convert_options=options)
                 self._require_columns(blocks.schema.names, columns)
@@ -134,8 +143,7 @@ class Pcqm4m(Source):
 
     def _splits(self, num_rows: int) -> dict[str, Array]:
         where = f"{self.location}: {SPLITS}"
-        with self._open(SPLITS) as file:
-            loaded = _load_arrays(file.read(), where)
+        loaded = _load_arrays(self._read(SPLITS, lambda file: file.read()), where)
         names = next((n for n in SPLIT_NAMES if set(n) == set(loaded)), None)
         if names is None:
             raise UserError(f"{where} has the splits {list(loaded)}, those of neither version")
@@ -170,6 +178,11 @@ def _downloaded_zip(folder: Location) -> Location | None:
         return None
     zips = [f"{name}.zip" for name in names if f"{name}.zip" in entries]
     return folder / _only(zips, folder, TABLE) if zips else None
+
+
+def _copy(file: IO[bytes], destination: Path) -> None:
+    with destination.open("wb") as copy:
+        shutil.copyfileobj(file, copy, 2**21)
 
 
 def _only(paths: list[str], place: Location, name: str) -> str:

@@ -7,20 +7,20 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from pipeline.job_files import load_places
-from pipeline.mlflow_access import explained, is_outage, open_client, require_server
+from pipeline.mlflow_access import explained, is_outage, mlflow, open_client, require_server
 from pipeline.tracking import open_run
 from preprocess.errors import UserError
 from tests.servers import LOOPBACK, free_port
 
 
 @contextmanager
-def answering(status, version):
-    """Stands for a proxy in front of MLflow, or for an old server."""
+def answering(status, version, only=""):
+    """Stands for a proxy in front of MLflow, or for an old server. Paths without `only` work."""
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            self.send_response(status)
+            self.send_response(status if only in self.path else 200)
             self.end_headers()
             self.wfile.write(version if self.path == "/version" else b"{}")
 
@@ -52,6 +52,15 @@ def test_a_refusal_is_no_outage(status, outage, words):
     with answering(status, b"2.22.0") as uri:
         error = refusal(uri)
     assert words in str(error) and is_outage(error) == outage
+
+
+@pytest.mark.parametrize(("status", "outage"), [(503, True), (403, False)])
+def test_an_outage_is_seen_in_a_failed_download(tmp_path, status, outage):
+    failure = pytest.raises(mlflow.MlflowException, match="while downloading")
+    with answering(status, b"3", only="/weights") as uri, failure as caught:
+        file = f"{uri}/api/2.0/mlflow-artifacts/artifacts/weights"
+        mlflow.artifacts.download_artifacts(file, dst_path=str(tmp_path), tracking_uri=uri)
+    assert is_outage(caught.value) == outage
 
 
 def test_no_answer_is_an_outage_and_shows_no_password():
