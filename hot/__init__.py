@@ -1,5 +1,6 @@
 """Higher-order Transformers on packed sparse tensors. Needs torch alone."""
 
+from hot.attention import fuse_attention
 from hot.classes import Hyperedges
 from hot.encoder import Encoder, EncoderLayer
 from hot.features import seed_projections
@@ -15,5 +16,6 @@ __all__ = [
     "Linear",
     "SparseTensor",
     "Structure",
+    "fuse_attention",
     "seed_projections",
 ]

@@ -4,21 +4,22 @@ Shape letters: E entries of one table, C channels, W the width of one class's he
 H heads, D channels of a head.
 """
 
-import math
-from collections.abc import Container, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Container
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hot.classes import EquivalenceClass
-from hot.grouped import kernel_attention, softmax_attention
+from hot.classes import EDGE, EquivalenceClass
+from hot.cpu import Dropout, linear
+from hot.grouped import attend
+from hot.groups import Groups
 from hot.light import LightLinear, xavier_std
-from hot.plan import KernelPlan, SoftmaxPlan, plan_kernel, plan_softmax
+from hot.plan import Plan, plan_fused, plan_kernel, plan_softmax
 from hot.structure import Structure
 from hot.tensor import SparseTensor
-from hot.wiring import Wiring
+from hot.wiring import Classes, Wiring, value_arities
+
+ByClass = dict[EquivalenceClass, Tensor]  # each [E, W]
 
 
 class Attention(nn.Module):
@@ -26,7 +27,8 @@ class Attention(nn.Module):
         self, wiring: Wiring, width: int, attention_width: int, heads: int, dropout: float
     ) -> None:
         super().__init__()
-        self.wiring = wiring
+        self.wiring, self.attention_width = wiring, attention_width
+        self.is_fused = False
         self.head_shape = (heads, head_width(attention_width, heads))
         # Skip, queries and keys are all light maps of x, so they are one map, cut up afterwards.
         self.parts = {
@@ -52,70 +54,103 @@ class Attention(nn.Module):
         self.value_bias = nn.Parameter(torch.zeros(count, attention_width))
         self.out_weight = nn.Parameter(std * torch.randn(count, attention_width, width))
         self.out_bias = nn.Parameter(torch.zeros(width))
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def prepare(self, structure: Structure) -> None:
         self.light.prepare(structure, self.wiring.queries)
         self.light.prepare(structure.without_outputs(), self.wiring.keys)
-        self.plan(structure)
+        for bundle in self._bundles(structure):
+            self.plan(bundle[0], structure)
 
-    def plan(self, structure: Structure) -> KernelPlan | SoftmaxPlan:
-        build = plan_kernel if self.wiring.kernel else plan_softmax
-        return structure.once(self.wiring, lambda: build(self.wiring, structure))
+    def plan(self, c: EquivalenceClass, structure: Structure) -> Plan:
+        kernel = self.wiring.kernel
+        build = (plan_fused if self.is_fused else plan_kernel) if kernel else plan_softmax
+        key = "plan", c, kernel, self.is_fused
+        return structure.once(key, lambda: build(Groups(c, kernel, structure)))
 
     def forward(self, x: SparseTensor, projection: Tensor | None) -> SparseTensor:
-        wiring = self.wiring
-        plan = self.plan(x.structure)
-        if x.structure.outputs is None:
-            at_outputs = at_inputs = self._light_parts(x)
+        wiring, structure = self.wiring, x.structure
+        if structure.outputs is None:
+            skips, queries, keys = self._light_parts(x)
         else:
-            at_outputs = self._light_parts(x, wiring.queries)
-            at_inputs = self._light_parts(x.without_outputs(), wiring.keys)
-        skips, queries = ({a: at_outputs[a][part] for a in wiring.queries} for part in (0, 1))
-        keys = [at_inputs[arity][2] for arity in wiring.keys]
-        values = [
-            F.linear(x.tables[a], self._of(cs, self.value_weight), self._of(cs, self.value_bias))
-            for a, cs in wiring.values.items()
-        ]
-        query, key, value = map(self._as_rows, (queries.values(), keys, values))
-
-        with _without_autocast(query.device.type):
-            if isinstance(plan, SoftmaxPlan):
-                attended = softmax_attention(query, key, value, plan)
-            elif projection is None:
-                raise ValueError("kernel attention needs a projection")
-            else:
-                attended = kernel_attention(query, key, value, plan, projection)
-
-        sizes = [queries[arity].numel() for arity in wiring.queries]
-        pieces = self.dropout(attended).flatten().split(sizes)
-        return SparseTensor(
-            {
-                arity: skips[arity]
-                + F.linear(piece.view_as(queries[arity]), self._of(cs, self.out_weight).T)
-                + self.out_bias
-                for (arity, cs), piece in zip(wiring.queries.items(), pieces, strict=True)
-            },
-            x.structure.target,
+            skips, queries, _ = self._light_parts(x, wiring.queries)
+            _, _, keys = self._light_parts(x.without_outputs(), wiring.keys)
+        value_weight, value_bias, out_weight = (
+            dict(zip(wiring.classes, parameter.unbind(), strict=True))
+            for parameter in (self.value_weight, self.value_bias, self.out_weight)
         )
+        values = {}
+        for arity, classes in wiring.values.items():
+            table = linear(
+                x.tables[arity], *(_joined(p, classes, 0) for p in (value_weight, value_bias))
+            )
+            values[arity] = dict(zip(classes, table.split(self.attention_width, 1), strict=True))
+
+        attended: ByClass = {}
+        for bundle in self._bundles(structure):
+            attended.update(self._attend(bundle, queries, keys, values, structure, projection))
+        tables = {}
+        for arity, classes in wiring.queries.items():
+            table = self.dropout(_joined(attended, classes, 1))
+            output = linear(table, _joined(out_weight, classes, 0).T, self.out_bias)
+            tables[arity] = output.add_(skips[arity])
+        return SparseTensor(tables, structure.target)
+
+    def _bundles(self, structure: Structure) -> list[Classes]:
+        wiring = self.wiring
+        return wiring.undirected_bundles if structure.is_undirected else wiring.directed_bundles
+
+    def _attend(
+        self,
+        bundle: Classes,
+        queries: ByClass,
+        keys: ByClass,
+        values: dict[int, ByClass],
+        structure: Structure,
+        projection: Tensor | None,
+    ) -> ByClass:
+        """The groups are the first class's. The others' edges are reversed to fit them."""
+        first = bundle[0]
+
+        def turned(table: Tensor, is_reversed: bool) -> Tensor:
+            return table.roll(structure.num_pairs, 0) if is_reversed else table
+
+        query = _cat([turned(queries[c], c.out_slots != first.out_slots) for c in bundle], 1)
+        value = [
+            _cat(
+                [turned(values[a][c], a == EDGE and c.in_slots != first.in_slots) for c in bundle],
+                1,
+            )
+            for a in value_arities(first, self.wiring.kernel)
+        ]
+        shape = len(bundle) * self.head_shape[0], self.head_shape[1]
+        heads = [t.unflatten(1, shape) for t in (query, _joined(keys, bundle, 1), _cat(value, 0))]
+        attended = attend(heads[0], heads[1], heads[2], self.plan(first, structure), projection)
+        pieces = attended.flatten(1).split(self.attention_width, 1)
+        return {
+            c: turned(piece, c.out_slots != first.out_slots)
+            for c, piece in zip(bundle, pieces, strict=True)
+        }
 
     def _light_parts(
         self, x: SparseTensor, arities: Container[int] | None = None
-    ) -> dict[int, tuple[Tensor, ...]]:
-        """arity -> skip [E, C], queries [E, classes × W], keys [E, classes × W]"""
-        tables = self.light(x, arities).tables
-        return {arity: table.split(self.parts[arity], dim=1) for arity, table in tables.items()}
+    ) -> tuple[dict[int, Tensor], ByClass, ByClass]:
+        """arity -> skip [E, C], and each class's queries and keys."""
+        skips, queries, keys = {}, {}, {}
+        for arity, table in self.light(x, arities).tables.items():
+            asking, keyed = self.wiring.queries.get(arity, []), self.wiring.keys.get(arity, [])
+            widths = [self.parts[arity][0]] + [self.attention_width] * len(asking + keyed)
+            skips[arity], *pieces = table.split(widths, dim=1)
+            queries.update(dict(zip(asking, pieces, strict=False)))
+            keys.update(dict(zip(keyed, pieces[len(asking) :], strict=True)))
+        return skips, queries, keys
 
-    def _of(self, classes: list[EquivalenceClass], parameter: Tensor) -> Tensor:
-        """[all classes, W, ...] -> [these classes × W, ...]"""
-        blocks = parameter.unbind()
-        return torch.cat([blocks[self.wiring.classes.index(c)] for c in classes])
 
-    def _as_rows(self, tables: Iterable[Tensor]) -> Tensor:
-        """Each [E, classes × W] -> [rows, H, D], in fp32 or better: sums over a hub need it."""
-        width = math.prod(self.head_shape)
-        rows = torch.cat([table.reshape(table.numel() // width, width) for table in tables])
-        return rows.unflatten(1, self.head_shape).to(torch.promote_types(rows.dtype, torch.float32))
+def fuse_attention(model: nn.Module, fused: bool = True) -> None:
+    """Makes kernel attention one Triton operator, for a model on a GPU."""
+    for module in model.modules():
+        if isinstance(module, Attention):
+            module.is_fused = fused
 
 
 def head_width(attention_width: int, heads: int) -> int:
@@ -124,6 +159,9 @@ def head_width(attention_width: int, heads: int) -> int:
     return attention_width // heads
 
 
-def _without_autocast(device_type: str) -> AbstractContextManager[object]:
-    available = torch.amp.is_autocast_available(device_type)
-    return torch.autocast(device_type, enabled=False) if available else nullcontext()
+def _joined(tables: ByClass, classes: Classes, dim: int) -> Tensor:
+    return _cat([tables[c] for c in classes], dim)
+
+
+def _cat(tables: list[Tensor], dim: int) -> Tensor:
+    return tables[0] if len(tables) == 1 else torch.cat(tables, dim)

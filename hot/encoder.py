@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from hot.attention import Attention, head_width
 from hot.classes import Order, Signature
+from hot.cpu import Dropout
 from hot.features import Projection
 from hot.light import LightLinear
 from hot.stack import prepare_layers, run_layers, steps_of
@@ -43,7 +44,7 @@ class EncoderLayer(nn.Module):
         self.norm2 = nn.LayerNorm(width)
         self.mlp1 = LightLinear(Signature(outputs, outputs), width, mlp_width)
         self.mlp2 = LightLinear(Signature(outputs, outputs), mlp_width, width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         has_projection = wiring.kernel and not shared_projection
         self.projection = Projection(head_width(attention_width, heads)) if has_projection else None
 
@@ -89,7 +90,7 @@ class Encoder(nn.Module):
         inputs = Signature.between(*steps[0]).in_arities
         self.signature, self.in_width = Signature(inputs, inputs), in_width
         self.input = LightLinear(self.signature, in_width, width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.projection = Projection(head_width(attention_width, heads)) if kernel else None
         self.layers = nn.ModuleList(
             EncoderLayer(

@@ -6,6 +6,7 @@ Shape letters: D channels of a head, M features.
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 FLOOR = 1e-3  # Keeps every attention weight above zero.
@@ -14,7 +15,8 @@ FLOOR = 1e-3  # Keeps every attention weight above zero.
 def feature_map(vectors: Tensor, projection: Tensor) -> Tensor:
     """φ: [..., D], Ω [M, D] -> [..., M]."""
     scaled = projection.to(vectors.dtype).T * vectors.shape[-1] ** -0.25
-    return (vectors @ scaled).relu_() + FLOOR
+    # relu(x) + FLOOR, in the one tensor that the backward pass keeps.
+    return F.threshold_((vectors @ scaled).add_(FLOOR), FLOOR, FLOOR)
 
 
 def draw_projection(head_width: int, generator: torch.Generator | None = None) -> Tensor:
@@ -33,24 +35,30 @@ class Projection(nn.Module):
     """Gives Ω: a new one at each call in training, and the stored one in evaluation."""
 
     fixed: Tensor
+    drawn: Tensor
 
     def __init__(self, head_width: int) -> None:
         super().__init__()
-        self.seed: int | None = None
+        self.is_seeded = False
         self.register_buffer("fixed", draw_projection(head_width))
+        self.register_buffer("drawn", self.fixed.clone(), persistent=False)
 
     def forward(self) -> Tensor:
         if not self.training:
             return self.fixed
-        generator = None if self.seed is None else torch.Generator().manual_seed(self.seed)
-        return draw_projection(self.fixed.shape[1], generator).to(self.fixed)
+        if self.is_seeded:
+            return self.drawn
+        return draw_projection(self.fixed.shape[1]).to(self.fixed, non_blocking=True)
 
 
 def seed_projections(model: nn.Module, seed: int | None) -> None:
-    """Makes training draw Ω from `seed`, so that ranks and micro-batches agree on it.
+    """Draws the Ω that training uses from `seed`, so that ranks and micro-batches agree on it.
 
     Call it with a new seed at each step. `None` returns to torch's global generator.
     """
     for module in model.modules():
         if isinstance(module, Projection):
-            module.seed = seed
+            module.is_seeded = seed is not None
+            if seed is not None:
+                drawn = draw_projection(module.drawn.shape[1], torch.Generator().manual_seed(seed))
+                module.drawn.copy_(drawn, non_blocking=True)  # CUDA graphs hold its address.

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hot.classes import EDGE, GRAPH, NODE, EquivalenceClass, Signature, classes_between
+from hot.cpu import linear
+from hot.mirrored import self_and_reverse
 from hot.structure import Structure
 from hot.tensor import SparseTensor
 
@@ -61,14 +63,14 @@ class LightLinear(nn.Module):
         for (way, classes), weight in zip(products, weights, strict=True):
             first, table = classes[0], x.tables[classes[0].in_arity]
             if way == "mean":
-                terms[first.out_arity].append(F.linear(_means(table, first, structure), weight))
+                terms[first.out_arity].append(linear(_means(table, first, structure), weight))
             elif way == "pair":
-                terms[EDGE].append(_self_and_reverse(table, weight, structure.num_pairs))
+                terms[EDGE].append(self_and_reverse(table, weight, structure.num_pairs))
             elif way == "lookup":  # Multiplying first pays once a node, not once for each edge.
-                parts = F.linear(table, weight).split(self._widths(classes), dim=1)
+                parts = linear(table, weight).split(self._widths(classes), dim=1)
                 for c, part in zip(classes, parts, strict=True):
                     terms[c.out_arity].append(_look_up(part, c, structure))
-        tables = {a: sum(terms[a], bias) for a, bias in self.biases().items() if terms[a]}
+        tables = {a: _total(terms[a], bias) for a, bias in self.biases().items() if terms[a]}
         return SparseTensor(tables, structure.target)
 
     def biases(self) -> dict[int, Tensor]:
@@ -113,13 +115,13 @@ def _means(table: Tensor, c: EquivalenceClass, structure: Structure) -> Tensor:
     return (totals / counts.clamp_min(1)[:, None]).to(table.dtype)
 
 
-def _self_and_reverse(edges: Tensor, weight: Tensor, num_pairs: int) -> Tensor:
-    """[E, I], [2 O, I] -> [E, O], with two products for a pair of edges in place of four."""
-    own, reverse = weight.chunk(2)
-    forth, back, one_way = edges.split([num_pairs, num_pairs, len(edges) - 2 * num_pairs])
-    shared = F.linear(forth + back, (own + reverse) / 2)
-    opposed = F.linear(forth - back, (own - reverse) / 2)
-    return torch.cat([shared + opposed, shared - opposed, F.linear(one_way, own)])
+def _total(terms: list[Tensor], bias: Tensor) -> Tensor:
+    """Adds up in the last term. Only a sole term is ever a part of a wider product."""
+    *others, last = terms
+    total = last.add_(bias.to(last.dtype)) if others else last + bias.to(last.dtype)
+    for term in others:
+        total.add_(term)
+    return total
 
 
 def _is_in_place(c: EquivalenceClass, structure: Structure) -> bool:

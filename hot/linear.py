@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from hot.classes import Order, Signature, classes_between
+from hot.cpu import Dropout, linear
 from hot.light import LightLinear, xavier_std
 from hot.means import MeanPlan, class_means, plan_means
 from hot.stack import prepare_layers, run_layers, steps_of
@@ -57,7 +58,7 @@ class Linear(nn.Module):
             return y
         tables, means = dict(y.tables), class_means(x.tables, self._plan(x.structure))
         for c, weight in zip(self.classes, self.weight, strict=True):
-            tables[c.out_arity] = tables[c.out_arity] + F.linear(means[c], weight)
+            tables[c.out_arity] = tables[c.out_arity] + linear(means[c], weight)
         return y.with_tables(tables)
 
     def _plan(self, structure: Structure) -> MeanPlan:
@@ -85,7 +86,7 @@ class EquivariantMLP(nn.Module):
             Linear(*step, width if depth else in_width, width)
             for depth, step in enumerate(steps_of(orders))
         )
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.output = nn.Linear(width, out_width)
 
     def prepare(self, structure: Structure) -> None:

@@ -3,19 +3,20 @@
 A small group goes pair by pair. A large one is summarised in kernel attention, and is a padded
 dense block in softmax attention.
 
-Shape letters: P pairs, T tiles, S rows of a tile, B blocks of one shape, Q and V a block's queries
-and members.
+Shape letters: G groups, P pairs, T tiles, S rows of a tile, B blocks of one shape, Q and V a
+block's queries and members.
 """
 
-from collections.abc import Callable
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from hot.structure import Structure
-from hot.tuples import expand, starts
-from hot.wiring import Groups, Wiring
+from hot.classes import GRAPH
+from hot.groups import Groups, Runs
+from hot.tuples import expand, ranges
 
 # A group goes pair by pair while it has at most this many pairs for each of its queries and
 # members, as an atom's bonds do. So the pairs are linear in the entries.
@@ -33,9 +34,9 @@ class Pairs(NamedTuple):
 class Tiles(NamedTuple):
     """Rows cut into runs of one group each, so that sums over them are batched matrix products."""
 
-    rows: Tensor  # [T, S]; a group's last tile repeats its last row
-    is_real: Tensor  # [T, S] false for those repeats
-    group: Tensor  # [T]
+    rows: Tensor  # [T, S]; a group's last tile is filled up with other rows
+    is_real: Tensor  # [T, S] false for those
+    group: Tensor  # [T] counted among the chosen groups
 
 
 class Summaries(NamedTuple):
@@ -46,96 +47,111 @@ class Summaries(NamedTuple):
 
 
 class KernelPlan(NamedTuple):
-    pairs: Pairs
-    summaries: Summaries
+    pairs: Pairs | None
+    summaries: Summaries | None
 
 
-class Blocks(NamedTuple):
-    """Blocks of all shapes, end to end."""
+class FusedPlan(NamedTuple):
+    queries: Runs
+    members: Runs
+    keys: Tensor  # the key row of each of `members.rows`
 
-    masks: list[Tensor]  # each [B, Q, V]: whether the query attends to the member
-    queries: Tensor  # [Σ B Q] rows
-    is_real: Tensor  # [Σ B Q] false for padding, and for a query with no member
-    members: Tensor  # [Σ B V] rows
-    keys: Tensor  # [Σ B V] rows
+
+class Block(NamedTuple):
+    queries: Tensor  # [B, Q] rows
+    is_real: Tensor  # [B, Q] false for padding, and for a query with no member
+    members: Tensor  # [B, V] rows
+    keys: Tensor  # [B, V] rows
+    mask: Tensor  # [B, Q, V] whether the query attends to the member
 
 
 class SoftmaxPlan(NamedTuple):
     pairs: Pairs
-    blocks: Blocks | None
+    blocks: list[Block]
 
 
-def plan_softmax(wiring: Wiring, structure: Structure) -> SoftmaxPlan:
-    groups, is_excluded = wiring.groups(structure), wiring.exclusion(structure)
-    queries, members, is_large = _sizes(groups)
-    blocks = _blocks(groups, queries, members, is_large, is_excluded) if is_large.any() else None
-    pairs = _pairs(groups, members * ~is_large)
-    keep = ~is_excluded(pairs.query, pairs.member)
+Plan = KernelPlan | FusedPlan | SoftmaxPlan
+
+
+def plan_fused(groups: Groups) -> FusedPlan:
+    members = groups.members()
+    return FusedPlan(groups.queries(), members, groups.keys_of(members.rows))
+
+
+def plan_kernel(groups: Groups) -> KernelPlan:
+    if not groups.of.in_slots:  # A group is a whole graph.
+        return KernelPlan(None, _summaries(groups, None))
+    if groups.structure.is_bucketed:  # Hubs would make the shapes differ from batch to batch.
+        return KernelPlan(_bucketed(_pairs(groups, None), groups), None)
+    is_large = _large_groups(groups)
+    summaries = None if is_large is None else _summaries(groups, is_large)
+    return KernelPlan(_pairs(groups, is_large), summaries)
+
+
+def plan_softmax(groups: Groups) -> SoftmaxPlan:
+    if groups.of.out_arity == GRAPH:  # One query for each group, which excludes no member.
+        members = torch.arange(groups.structure.size(groups.of.in_arity), device=_device(groups))
+        return SoftmaxPlan(
+            Pairs(groups.structure.graph_of[groups.of.in_arity], members, members), []
+        )
+    is_large = _large_groups(groups)
+    blocks = [] if is_large is None else _blocks(groups, is_large)
+    pairs = _pairs(groups, is_large)
+    keep = ~groups.is_excluded(pairs.query, pairs.member)
     return SoftmaxPlan(Pairs(*(rows[keep] for rows in pairs)), blocks)
 
 
-def plan_kernel(wiring: Wiring, structure: Structure) -> KernelPlan:
-    groups = wiring.groups(structure)
-    queries, members, is_large = _sizes(groups)
-    member_tiles = _tiles(groups.of_member, is_large, members, _tile_length)
-    summaries = Summaries(
-        int(is_large.sum()),
-        _tiles(groups.of_query, is_large, queries, _tile_length),
-        member_tiles,
-        groups.key_of_member[member_tiles.rows],
+def _device(groups: Groups) -> torch.device:
+    return groups.of_query.device
+
+
+def _large_groups(groups: Groups) -> Tensor | None:
+    """[G], or None if no group is large."""
+    queries, members = groups.of_query.bincount(minlength=groups.count), groups.members().ptr.diff()
+    is_large = queries * members > PAIRS_PER_ROW * (queries + members)
+    return is_large if is_large.any() else None
+
+
+def _pairs(groups: Groups, is_left_out: Tensor | None) -> Pairs:
+    """Each query with each member of its group."""
+    rows, ptr = groups.members()
+    sizes = ptr.diff() if is_left_out is None else ptr.diff() * ~is_left_out
+    query, place = ranges(*(t.index_select(0, groups.of_query) for t in (ptr, sizes)))
+    member = rows.index_select(0, place)
+    return Pairs(query, groups.keys_of(member), member)
+
+
+def _bucketed(pairs: Pairs, groups: Groups) -> Pairs:
+    """Rounds the pairs up with copies of the last, which lies in the graph that is padding."""
+    missing = -len(pairs.query) % (len(groups.of_query) // 2 + 1)
+    return Pairs(*(torch.cat([rows, rows[-1:].expand(missing)]) for rows in pairs))
+
+
+def _summaries(groups: Groups, is_chosen: Tensor | None) -> Summaries:
+    """Of the chosen groups, or of all."""
+    structure = groups.structure
+
+    def tiles(side: Hashable, runs: Runs) -> Tiles:
+        if is_chosen is not None:
+            return _tiles(runs, is_chosen, _tile_length(runs.ptr.diff()[is_chosen]))
+        return structure.once(("tiles", side), lambda: _all_tiles(runs, structure.is_bucketed))
+
+    members = tiles(groups.member_side, groups.members())
+    return Summaries(
+        groups.count if is_chosen is None else int(is_chosen.sum()),
+        tiles(groups.query_side, groups.queries()),
+        members,
+        groups.keys_of(members.rows),
     )
-    return KernelPlan(_pairs(groups, members * ~is_large), summaries)
 
 
-def _sizes(groups: Groups) -> tuple[Tensor, Tensor, Tensor]:
-    """Each group's number of queries, its number of members, and whether that is large."""
-    queries = groups.of_query.bincount(minlength=groups.total)
-    members = groups.of_member.bincount(minlength=groups.total)
-    return queries, members, queries * members > PAIRS_PER_ROW * (queries + members)
-
-
-def _blocks(
-    groups: Groups,
-    queries: Tensor,
-    members: Tensor,
-    is_large: Tensor,
-    is_excluded: Callable[[Tensor, Tensor], Tensor],
-) -> Blocks:
-    # Groups whose sides agree within a factor of two are padded to one shape.
-    height, width = (sizes.clamp_min(1).float().log2().ceil() for sizes in (queries, members))
-    shape = (64 * height + width).where(is_large, -1)
-    choices = [shape == value for value in shape[is_large].unique()]
-    tiles = [
-        (
-            _tiles(groups.of_query, chosen, queries, _longest),
-            _tiles(groups.of_member, chosen, members, _longest),
-        )
-        for chosen in choices
-    ]
-    count = sum(query.rows.numel() * member.rows.shape[1] for query, member in tiles)
-    if count > MAX_SOFTMAX_WEIGHTS:
-        raise ValueError(
-            f"softmax attention on this batch needs {count:,} weights a head, and the limit is "
-            f"{MAX_SOFTMAX_WEIGHTS:,}; use smaller batches or kernel attention"
-        )
-    masks, is_real = [], []
-    for query, member in tiles:
-        mask = is_excluded(query.rows[:, :, None], member.rows[:, None]).logical_not_()
-        has_member = mask.logical_and_(member.is_real[:, None]).any(-1)
-        mask[:, :, 0] |= ~has_member  # Softmax over nothing is NaN on some back ends.
-        masks.append(mask)
-        is_real.append((query.is_real & has_member).flatten())
-    query_rows = torch.cat([query.rows.flatten() for query, _ in tiles])
-    rows = torch.cat([member.rows.flatten() for _, member in tiles])
-    return Blocks(masks, query_rows, torch.cat(is_real), rows, groups.key_of_member[rows])
-
-
-def _pairs(groups: Groups, sizes: Tensor) -> Pairs:
-    """Each query with each member of its group. A group whose size is given as 0 is left out."""
-    members = _sorted_rows(groups.of_member, sizes > 0)
-    query, place = expand(sizes[groups.of_query])
-    member = members[starts(sizes)[groups.of_query][query] + place]
-    return Pairs(query, groups.key_of_member[member], member)
+def _all_tiles(runs: Runs, is_bucketed: bool) -> Tiles:
+    sizes = runs.ptr.diff()
+    tiles = _tiles(runs, slice(None), length := _tile_length(sizes))
+    if not is_bucketed:
+        return tiles
+    missing = len(runs.rows) // length + len(sizes) - len(tiles.group)  # No batch needs more.
+    return Tiles(*(F.pad(part, (0, 0) * (part.ndim - 1) + (0, missing)) for part in tiles))
 
 
 def _tile_length(sizes: Tensor) -> int:
@@ -143,22 +159,35 @@ def _tile_length(sizes: Tensor) -> int:
     return LONG_TILE_ROWS if sizes.sum() > 4 * LONG_TILE_ROWS * len(sizes) else TILE_ROWS
 
 
-def _longest(sizes: Tensor) -> int:
-    return int(sizes.max())
+def _tiles(runs: Runs, chosen: Tensor | slice, length: int) -> Tiles:
+    starts, ends = runs.ptr[:-1][chosen], runs.ptr[1:][chosen]
+    group, tile = expand((ends - starts + length - 1) // length)
+    place = (starts[group] + tile * length)[:, None] + torch.arange(length, device=tile.device)
+    last = ends[group, None] - 1
+    # Filling up from the same group keeps a graph's infinities out of its batch mates.
+    return Tiles(runs.rows.take(place.minimum(last)), place <= last, group)
 
 
-def _tiles(
-    group_of_row: Tensor, is_chosen: Tensor, sizes: Tensor, length_for: Callable[[Tensor], int]
-) -> Tiles:
-    rows, sizes = _sorted_rows(group_of_row, is_chosen), sizes[is_chosen]
-    length = length_for(sizes)
-    group, tile = expand((sizes + length - 1) // length)
-    place = tile[:, None] * length + torch.arange(length, device=tile.device)
-    last = sizes[group, None] - 1
-    return Tiles(rows[starts(sizes)[group, None] + place.minimum(last)], place <= last, group)
-
-
-def _sorted_rows(group_of_row: Tensor, is_chosen: Tensor) -> Tensor:
-    """The rows of the chosen groups, group after group."""
-    rows = is_chosen[group_of_row].nonzero()[:, 0]
-    return rows[group_of_row[rows].argsort(stable=True)]
+def _blocks(groups: Groups, is_large: Tensor) -> list[Block]:
+    # Groups whose sides agree within a factor of two are padded to one shape.
+    sides = groups.queries(), groups.members()
+    height, width = (runs.ptr.diff().clamp_min(1).float().log2().ceil() for runs in sides)
+    shape = (64 * height + width).where(is_large, -1)
+    tiles = [
+        [_tiles(runs, chosen, int(runs.ptr.diff()[chosen].max())) for runs in sides]
+        for chosen in (shape == value for value in shape[is_large].unique())
+    ]
+    count = sum(query.rows.numel() * member.rows.shape[1] for query, member in tiles)
+    if count > MAX_SOFTMAX_WEIGHTS:
+        raise ValueError(
+            f"softmax attention on this batch needs {count:,} weights a head in one class, and the "
+            f"limit is {MAX_SOFTMAX_WEIGHTS:,}; use smaller batches or kernel attention"
+        )
+    blocks = []
+    for query, member in tiles:
+        mask = groups.is_excluded(query.rows[:, :, None], member.rows[:, None]).logical_not_()
+        has_member = mask.logical_and_(member.is_real[:, None]).any(-1)
+        mask[:, :, 0] |= ~has_member  # Softmax over nothing is NaN on some back ends.
+        keys = groups.keys_of(member.rows)
+        blocks.append(Block(query.rows, query.is_real & has_member, member.rows, keys, mask))
+    return blocks

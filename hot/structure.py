@@ -6,6 +6,7 @@ Shape letters: G graphs, N nodes, E entries of one table, A their arity.
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, Self, TypeVar
 
 import torch
@@ -47,6 +48,8 @@ class Structure:
     members: Members | None = None  # of the table HYPEREDGE
     outputs: "Structure | None" = None  # what the next layer produces, if not these entries
     asked: tuple[int, ...] = ()  # the tables of `outputs` that the caller named
+    # The last graph is padding with a bond in it, so indices may be rounded up with its rows.
+    is_bucketed: bool = False
     _indices: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -67,15 +70,21 @@ class Structure:
         edges = torch.cat([bonds, bonds.flip(0)], dim=1)
         return cls.from_tables(batch, num_graphs, {EDGE: edges}, num_pairs=bonds.shape[1])
 
-    def with_tuples(self, edge_index: Tensor | None, triple_index: Tensor | None) -> Self:
-        """Checks these tuples, and puts them in place of the tables of their arity."""
+    def with_tuples(
+        self, edge_index: Tensor | None, triple_index: Tensor | None, among: Tensor | None = None
+    ) -> Self:
+        """Checks these tuples, and puts them in place of the tables of their arity.
+
+        `among` is the start of `batch`, if they may name only those nodes.
+        """
+        among = self.batch if among is None else among
         tables = {arity: nodes for arity, nodes in self.nodes_of.items() if arity > NODE}
         given_rows, num_pairs = dict(self.given_rows), self.num_pairs
         if triple_index is not None:
-            tables[TRIPLE] = checked_tuples(triple_index, TRIPLE, self.batch)
+            tables[TRIPLE] = checked_tuples(triple_index, TRIPLE, among)
             tables.setdefault(EDGE, self.batch.new_empty(2, 0))
         if edge_index is not None:
-            edges = checked_tuples(edge_index, EDGE, self.batch)
+            edges = checked_tuples(edge_index, EDGE, among)
             order, num_pairs = pair_edges(edges, self.size(NODE))
             tables[EDGE], given_rows[EDGE] = edges[:, order], order.argsort()
         structure = self.from_tables(self.batch, self.num_graphs, tables, num_pairs)
@@ -104,11 +113,12 @@ class Structure:
         """Asks for these tuples, [2, E] and [3, E], in place of the input's own."""
         named = {EDGE: edge_index, TRIPLE: triple_index}
         asked = tuple(arity for arity, index in named.items() if index is not None)
-        return replace(self, outputs=self.with_tuples(edge_index, triple_index), asked=asked)
+        outputs = self.with_tuples(edge_index, triple_index, self._given_batch)
+        return replace(self, outputs=outputs, asked=asked)
 
     def with_hyperedges(self, hyperedges: HyperedgeList, ptr: Tensor | None = None) -> Self:
         """Asks a 1→k layer for these: lists of node ids, [size, T], or flat with offsets `ptr`."""
-        members = checked_members(hyperedges, ptr, self.batch)
+        members = checked_members(hyperedges, ptr, self._given_batch)
         outputs = self.from_tables(self.batch, self.num_graphs, {})
         graph_of = {**outputs.graph_of, HYPEREDGE: self.batch[members.at(0)]}
         outputs = replace(outputs, graph_of=graph_of, members=members)
@@ -119,15 +129,30 @@ class Structure:
 
     def to(self, device: torch.device | str) -> Self:
         """A copy on `device`, with every index built so far."""
+        return self.map_indices(lambda index: index.to(device))
+
+    def map_indices(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Calls `function` once for each tensor, however many plans share it."""
         names = ("nodes_of", "graph_of", "given_rows", "members", "_indices")
         held = {name: getattr(self, name) for name in names}
-        moved = tree_map_only(Tensor, lambda tensor: tensor.to(device), held)
-        return replace(self, outputs=self.outputs and self.outputs.to(device), **moved)
+        mapped = tree_map_only(Tensor, cache(function), held)
+        return replace(self, outputs=self.outputs and self.outputs.map_indices(function), **mapped)
+
+    @property
+    def is_undirected(self) -> bool:
+        """Whether each edge that the next layer reads or produces has its reverse."""
+        has_edges = self.outputs is None and EDGE in self.graph_of
+        return has_edges and self.size(EDGE) == 2 * self.num_pairs
 
     @property
     def batch(self) -> Tensor:
         """[N] graph of each node"""
         return self.graph_of[NODE]
+
+    @property
+    def _given_batch(self) -> Tensor:
+        """`batch` without the nodes that stand for hyperedges."""
+        return self.batch[: len(self.given_rows.get(NODE, self.batch))]
 
     @property
     def target(self) -> "Structure":
@@ -180,6 +205,9 @@ class Structure:
         """Numbers the matched nodes: the group of each input, of each output, and the count."""
         if not of.in_slots:
             return self.graph_of[of.in_arity], self.target.graph_of[of.out_arity], self.num_graphs
+        if len(of.in_slots) == 1 and of.out_arity != HYPEREDGE:
+            inputs = self.nodes_of[of.in_arity][of.in_slots[0]]
+            return inputs, self.target.nodes_of[of.out_arity][of.out_slots[0]], self.size(NODE)
         inputs = self.nodes_at(of.in_arity, of.in_slots)
         outputs = self.target.nodes_at(of.out_arity, of.out_slots)
         group, count = number_tuples(torch.cat([inputs, outputs], dim=1), self.size(NODE))
@@ -190,6 +218,8 @@ class Structure:
 
         def build() -> Tensor:
             inputs, outputs, count = self.groups(of)
+            if of.in_arity == NODE:
+                return outputs
             row_of_group = inputs.new_full((count,), len(inputs))
             row_of_group[inputs] = torch.arange(len(inputs), device=inputs.device)
             return row_of_group[outputs]

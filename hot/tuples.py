@@ -27,10 +27,21 @@ def starts(sizes: Tensor) -> Tensor:
     return sizes.cumsum(0) - sizes
 
 
-def expand(sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """For runs of these sizes, end to end: each item's run, and its place in the run."""
+def ranges(firsts: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """For runs of these sizes, end to end: each item's run, and its number from the run's first."""
     run = torch.repeat_interleave(sizes)
-    return run, torch.arange(len(run), device=run.device) - starts(sizes)[run]
+    shifts = (firsts - starts(sizes)).index_select(0, run)
+    return run, shifts.add_(torch.arange(len(run), device=run.device))
+
+
+def expand(sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """Each item's run, and its place in the run."""
+    return ranges(torch.zeros_like(sizes), sizes)
+
+
+def stable_order(numbers: Tensor, bound: int) -> Tensor:
+    """The stable argsort of numbers from 0 to below `bound`."""
+    return numbers.argsort(stable=True)
 
 
 def number_tuples(tuples: Tensor, num_nodes: int) -> tuple[Tensor, int]:

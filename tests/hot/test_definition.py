@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 from hot import Hyperedges, Linear
 from hot.classes import arities_of, classes_between
-from hot.plan import plan_kernel, plan_softmax
 from tests.hot import definition
 from tests.hot.graphs import (
     KINDS,
@@ -26,6 +25,10 @@ from tests.hot.graphs import (
 
 # Every ordering of one triple, and triples that share an edge.
 TRIPLES = [*permutations((0, 1, 2)), (0, 1, 3), (0, 1, 4), (3, 2, 4)]
+
+
+def plans(layer, x):
+    return [layer.attention.plan(c, x.structure) for c in layer.attention.wiring.classes]
 
 
 def assert_follows_the_definition(layer, x):
@@ -67,17 +70,27 @@ def test_large_groups(kind, order):
     fan = [(0, 1, leaf) for leaf in range(2, 10)]
     x, layer = pack([star(17), star(9, fan), graph(12)], order), layer_of(kind, order, order)
     if kind == "kernel":
-        summaries = plan_kernel(layer.attention.wiring, x.structure).summaries
-        assert len(summaries.members.rows) > summaries.num_groups > 1
+        summaries = [plan.summaries for plan in plans(layer, x) if plan.summaries]
+        assert any(len(s.members.rows) > s.num_groups > 1 for s in summaries)
     else:
-        assert len(plan_softmax(layer.attention.wiring, x.structure).blocks.masks) > 1
+        assert max(len(plan.blocks) for plan in plans(layer, x)) > 1
     assert_follows_the_definition(layer, x)
+
+
+@pytest.mark.parametrize("kind", ["kernel", "softmax"])
+@pytest.mark.parametrize(("k", "n"), [(1, 2), (2, 1), (2, 2), (2, 3), (3, 2), (3, 3)])
+def test_undirected_graphs_whose_mirrored_classes_go_as_one(kind, k, n):
+    bonds = [(0, leaf) for leaf in range(1, 9)] + [(1, 2), (2, 3), (8, 9)]
+    parts = [graph(11, bonds + [bond[::-1] for bond in bonds], TRIPLES[4:]), graph(1)]
+    x = pack(parts, k)
+    assert x.structure.is_undirected
+    assert_follows_the_definition(layer_of(kind, k, n), x)
 
 
 def test_long_tiles():
     x = pack([graph(17)], 1).with_hyperedges(list(permutations(range(17), 2)))
     layer = layer_of("kernel", 1, Hyperedges(2))
-    summaries = plan_kernel(layer.attention.wiring, x.structure).summaries
+    ((_, summaries),) = plans(layer, x)
     assert summaries.queries.rows.shape[1] > summaries.members.rows.shape[1]
     assert_follows_the_definition(layer, x)
 

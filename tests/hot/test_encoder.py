@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 from hot import Encoder, EquivariantMLP, Hyperedges, SparseTensor, seed_projections
 from hot.features import draw_projection
-from hot.plan import plan_kernel
 from tests.hot.graphs import WIDTH, index, layer_of, pack, randomised, star
 
 STAR = star(20, [(0, 1, 2), (2, 1, 0), (0, 1, 3)])
@@ -116,10 +115,10 @@ def test_a_graph_of_no_edges_reaches_every_parameter(kind):
 
 def test_the_indices_of_a_hub_grow_linearly():
     def size(leaves):
-        plan = plan_kernel(
-            layer_of("kernel", 2, 2).attention.wiring, pack([star(leaves)]).structure
-        )
-        return len(plan.pairs.query) + plan.summaries.keys.numel()
+        structure, sizes = pack([star(leaves)]).structure, []
+        layer_of("kernel", 2, 2).prepare(structure)
+        structure.map_indices(lambda index: sizes.append(index.numel()))
+        return sum(sizes)
 
     assert size(2000) < 10.5 * size(200)
 

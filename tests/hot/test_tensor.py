@@ -98,6 +98,14 @@ def test_hyperedges_are_entries_up_to_size_3_and_nodes_otherwise():
     assert len(x.nodes) == 5
 
 
+def test_the_node_that_stands_for_a_hyperedge_cannot_be_named():
+    x = SparseTensor.from_hyperedges(X, [[0, 1, 2, 3]])
+    with pytest.raises(ValueError, match="outside the 5 nodes"):
+        x.with_hyperedges([[0, 5]])
+    with pytest.raises(ValueError, match="outside the 5 nodes"):
+        x.with_outputs(index([(0, 5)], 2))
+
+
 def test_the_order_of_members_matters_only_if_asked():
     layer, x = layer_of("kernel", 3, 1), graph(4).x
 
