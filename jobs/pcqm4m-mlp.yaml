@@ -12,4 +12,3 @@ train:
   rate: 1.0e-4
   warmup: 0.05
   clip: 5.0
-  max_restarts: 100

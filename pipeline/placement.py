@@ -99,7 +99,7 @@ def place_workers(
     workers = wait_for_room(settings, settings.worker_range, gpu, say, meanwhile)
     if not earlier and _wants_gpu(settings) != gpu:  # The nodes that came have GPUs.
         return place_workers(settings, None, say, meanwhile)
-    return Placement(workers, gpu)
+    return Placement(workers, gpu, settings.threads or 1)
 
 
 def draining_nodes() -> set[str]:
@@ -124,7 +124,8 @@ def _place_locally(settings: TrainSettings, gpu: bool) -> Placement:
             "set fewer workers, or train.gpu=false"
         )
     workers = max(fewest, min(most, room))
-    return Placement(workers, gpu, max(1, cluster.usable_cores() // workers), one_machine=True)
+    threads = settings.threads or max(1, cluster.usable_cores() // workers)
+    return Placement(workers, gpu, threads, one_machine=True)
 
 
 def _resources() -> str:

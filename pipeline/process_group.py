@@ -18,13 +18,11 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
 
 from pipeline.placement import Placement
+from pipeline.training.memory import keep_freed_memory
 from preprocess.errors import UserError
 
 if TYPE_CHECKING:
     import torch
-
-# glibc would return each large tensor to the system, and fault its pages in again at the next step.
-WORKER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
 
 class _SharedGpusBackend(Backend):
@@ -54,6 +52,7 @@ def process_group(placement: Placement, timeout_seconds: int) -> Iterator["torch
         device = get_device()
         torch.cuda.set_device(device)
     torch.set_num_threads(placement.threads)
+    keep_freed_memory()
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
     os.environ.update(

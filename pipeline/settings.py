@@ -5,9 +5,9 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from pipeline.model_settings import ModelSettings
 from preprocess.settings import DataSettings, Settings
@@ -44,6 +44,10 @@ class Recipe(Settings):
 class TrainSettings(Recipe):
     workers: Workers | tuple[Workers, Workers] = 1
     gpu: Literal["auto"] | bool = "auto"
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    compile: bool = False
+    cuda_graphs: bool = False
+    fused: bool = False
     zero_stage: int = Field(default=1, ge=0, le=3)
     micro_batch_size: int = Field(default=256, ge=1)
     checkpoint_every: int = Field(default=1000, ge=1)
@@ -132,6 +136,22 @@ class Job(Places):
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
     examples: list[dict[str, str]] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _can_be_accelerated(self) -> Self:
+        train, model = self.train, self.model
+        if (train.compile or train.fused) and (model.kind, model.attention) != (
+            "encoder",
+            "kernel",
+        ):
+            raise ValueError(
+                "train.compile and train.fused are for the encoder with kernel attention"
+            )
+        if train.compile and train.zero_stage == 3:
+            raise ValueError("train.compile needs a train.zero_stage from 0 to 2")
+        if train.cuda_graphs and not train.compile:
+            raise ValueError("train.cuda_graphs needs train.compile=true")
+        return self
 
     @property
     def model_name(self) -> str:

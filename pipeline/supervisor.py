@@ -63,7 +63,7 @@ class Supervisor:
         from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-        from pipeline.process_group import WORKER_ENVIRONMENT, SharedGpus
+        from pipeline.process_group import SharedGpus
 
         supervisor = ray.get_runtime_context().current_actor
         DataParallelTrainer(
@@ -78,7 +78,6 @@ class Supervisor:
                 name=run.name,
                 storage_path=self._scratch,
                 failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
-                worker_runtime_env={"env_vars": WORKER_ENVIRONMENT},
             ),
         ).fit()
 

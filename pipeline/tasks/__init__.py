@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import pyarrow as pa
-import torch
 from torch import Tensor, nn
 
 from pipeline.settings import TASKS, Job
@@ -25,7 +24,8 @@ class Batch(Protocol):
     def count(self) -> int:
         """How many terms the loss adds up."""
 
-    def to(self, device: torch.device) -> Self: ...
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """A copy with `function` applied to every tensor, such as to move it."""
 
 
 B = TypeVar("B", bound=Batch)
@@ -51,8 +51,12 @@ class Task(ABC, Generic[B]):
         """Called with a batch. Every batch, even an empty one, must reach every parameter."""
 
     @abstractmethod
-    def collate(self, rows: pa.Table, model: nn.Module) -> B:
-        """Shard rows to a batch on the CPU, with every index that the model needs."""
+    def collate(self, rows: pa.Table, model: nn.Module, bucketed: bool = False) -> B:
+        """Shard rows to a batch on the CPU, with every index that the model needs.
+
+        `bucketed` batches are for a compiled training step. They are padded to one of a few sizes,
+        with entries that add nothing to the loss.
+        """
 
     @abstractmethod
     def loss(self, output: Tensor, batch: B) -> Tensor:

@@ -1,6 +1,7 @@
 """The DeepSpeed engine, behind the few calls that the loop makes."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import deepspeed
@@ -9,8 +10,12 @@ import torch.nn.functional as F
 from deepspeed import utils as zero
 from torch import Tensor, nn
 
+from hot import fuse_attention
 from pipeline.settings import TrainSettings
 from pipeline.training.state import Snapshot
+from preprocess.errors import UserError
+
+MAX_COMPILED_SIZES = 32  # Batches of any further size run eagerly.
 
 # Otherwise the first use on a CPU compiles an extension, which takes a minute and a compiler.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -23,8 +28,9 @@ class DeepSpeedEngine:
         self, model: nn.Module, settings: TrainSettings, micro_batches: int, device: torch.device
     ) -> None:
         self.model, self.device = model.to(device).train(), device
+        _accelerate(model, settings, micro_batches, device)
         self._stage, self._is_partitioned = settings.zero_stage, settings.zero_stage > 0
-        self._micro_batches = micro_batches
+        self._micro_batches, self._is_compiled = micro_batches, settings.compile
         self._norm = torch.zeros(())
         self._optimizer = torch.optim.AdamW(
             model.parameters(), lr=0.0, weight_decay=settings.weight_decay, fused=True
@@ -54,7 +60,10 @@ class DeepSpeedEngine:
         )
 
     def forward(self, batch: Any) -> Tensor:
-        output: Tensor = self._engine(batch)
+        # Only training has batches of few sizes. Anything else would be compiled for one use.
+        is_odd = self._is_compiled and not self.model.training
+        with torch.compiler.set_stance("force_eager") if is_odd else nullcontext():
+            output: Tensor = self._engine(batch)
         return output
 
     def learn(self, loss: Tensor, rate: float) -> None:
@@ -92,8 +101,10 @@ class DeepSpeedEngine:
     def restore_optimizer(self, state: dict[str, Tensor], empty_batch: Any) -> None:
         """Every rank must call this. The weights are loaded before the engine is built."""
         # The optimizer has no state to set until it has stepped; a rate of 0 moves no weight.
+        self.model.eval()
         for _ in range(self._micro_batches):
             self.learn(self.forward(empty_batch).sum(), rate=0.0)
+        self.model.train()
         parameters = dict(self.model.named_parameters())
         for path, value in state.items():
             name, _, key = path.rpartition("/")
@@ -112,6 +123,20 @@ class DeepSpeedEngine:
             ranks = self._engine.world_size
             parts = F.pad(whole.flatten(), (0, -whole.numel() % ranks)).view(ranks, -1)
             zero.safe_set_local_optimizer_state(parameter, parts[self._engine.global_rank], key)
+
+
+def _accelerate(
+    model: nn.Module, settings: TrainSettings, micro_batches: int, device: torch.device
+) -> None:
+    for key in ("fused", "cuda_graphs"):
+        if getattr(settings, key) and device.type != "cuda":
+            raise UserError(f"train.{key} needs GPUs, and the workers have none")
+    if settings.cuda_graphs and micro_batches > 1:  # A replay would overwrite the gradients.
+        raise UserError("train.cuda_graphs cannot accumulate; raise train.micro_batch_size")
+    fuse_attention(model, settings.fused)
+    if settings.compile:
+        torch._dynamo.config.recompile_limit = MAX_COMPILED_SIZES
+        model.compile(dynamic=False, mode="reduce-overhead" if settings.cuda_graphs else None)
 
 
 def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

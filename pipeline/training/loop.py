@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hot import seed_projections
 from pipeline.settings import Recipe
 from pipeline.tasks import Task
+from pipeline.training.feed import feed
 from pipeline.training.loader import Loader
 from pipeline.training.ranks import Ranks
 from pipeline.training.scoring import gather_outputs, split_metrics
@@ -68,8 +69,8 @@ def train(
     total = settings.total_steps(rows)
     validate_every = settings.validate_every or settings.steps_per_epoch(rows)
     window = _Window()
-    for step in range(progress.step + 1, total + 1):
-        batches = [task.collate(part, engine.model) for part in loader.rows_at(step - 1)]
+    fed = feed(task, loader, engine.model, engine.device, range(progress.step, total))
+    for step, (batches, step_rows) in enumerate(fed, progress.step + 1):
         count, stop, save = ranks.add(
             sum(batch.count for batch in batches),
             reporter.wants_stop(),
@@ -78,12 +79,12 @@ def train(
         rate = learning_rate(settings, step, total)
         seed_projections(engine.model, derive_seed(loader.seed, "projection", step))
         torch.manual_seed(derive_seed(loader.seed, "dropout", step, ranks.rank))
-        for batch in (batch.to(engine.device) for batch in batches):
+        for batch in batches:
             loss = task.loss(engine.forward(batch), batch)
             engine.learn(loss / max(count, 1), rate)
             window.loss = window.loss + loss.detach()
         window.count += count
-        window.rows += len(loader.global_batch(step - 1))
+        window.rows += step_rows
         progress = replace(progress, step=step)
         reporter.advance(step)
 

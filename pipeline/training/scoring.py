@@ -24,7 +24,7 @@ def gather_outputs(
     device = next(model.parameters()).device
     mine = []
     for rows in tables:
-        batch = task.collate(rows, model).to(device)
+        batch = task.collate(rows, model).map_tensors(lambda tensor: tensor.to(device))
         mine.append(task.outputs((forward or model)(batch), batch))
     parts = [part for theirs in ranks.gather(mine) for part in theirs]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -47,8 +47,8 @@ def work(run: Run, ranks: Ranks, device: torch.device, driver: Driver) -> None:
         model.load_state_dict(resumed.weights)
     engine = DeepSpeedEngine(model, job.train, loader.micro_batches, device)
     if resumed:
-        empty_batch = task.collate(loader.split.tables[0][:0], model).to(device)
-        engine.restore_optimizer(resumed.optimizer, empty_batch)
+        empty = task.collate(loader.split.tables[0][:0], model)
+        engine.restore_optimizer(resumed.optimizer, empty.map_tensors(lambda t: t.to(device)))
         if ranks.is_first:
             driver.say(f"Resuming from step {start.step:,}.")
     del resumed

@@ -42,7 +42,7 @@ def test_it_learns_and_its_stored_weights_predict(run):
 
 def test_an_empty_batch_reaches_every_parameter(run):
     task, model = task_and_model(run)
-    batch = task.collate(loader_of(run).split.tables[0][:0], model).to(torch.device("cpu"))
+    batch = task.collate(loader_of(run).split.tables[0][:0], model)
     model(batch).sum().backward()
     assert all(p.grad is not None for p in model.parameters())
 

@@ -16,13 +16,8 @@ from pipeline.model_settings import ModelSettings
 from pipeline.settings import Job
 from pipeline.tasks import Columns, Outputs, Task
 from pipeline.tasks.molecules import reports
-from pipeline.tasks.molecules.model import (
-    LaplacianModel,
-    MoleculeBatch,
-    MoleculeModel,
-    SecondOrderModel,
-    collate_molecules,
-)
+from pipeline.tasks.molecules.batch import MoleculeBatch, collate_molecules
+from pipeline.tasks.molecules.model import LaplacianModel, MoleculeModel, SecondOrderModel
 from preprocess.errors import UserError
 from preprocess.graphs import Array
 from preprocess.settings import FeaturiserSettings
@@ -63,19 +58,17 @@ class MoleculeRegression(Task[MoleculeBatch]):
             return LaplacianModel(size, atoms, len(self.targets))
         return SecondOrderModel(size, atoms, self.spec["bond_feature_sizes"], len(self.targets))
 
-    def collate(self, rows: pa.Table, model: nn.Module) -> MoleculeBatch:
+    def collate(self, rows: pa.Table, model: nn.Module, bucketed: bool = False) -> MoleculeBatch:
         assert isinstance(model, MoleculeModel)
-        return model.prepare(collate_molecules(rows, len(self.targets)))
+        return model.prepare(collate_molecules(rows, self.mean, self.scale, bucketed))
 
     def loss(self, output: Tensor, batch: MoleculeBatch) -> Tensor:
         """`output` [G, T] is in standard deviations of the training labels."""
-        mean, scale = (torch.from_numpy(a).to(output.device) for a in (self.mean, self.scale))
-        errors = output.float() - ((batch.labels - mean) / scale).nan_to_num()
-        return (errors.abs() * ~batch.labels.isnan()).sum()
+        errors = output.float() - batch.targets.nan_to_num()
+        return (errors.abs() * ~batch.targets.isnan()).sum()
 
     def outputs(self, output: Tensor, batch: MoleculeBatch) -> Outputs:
-        labels = batch.labels.cpu().numpy()
-        return {"row": batch.rows, "prediction": self._decode(output), "label": labels}
+        return {"row": batch.rows, "prediction": self._decode(output), "label": batch.labels}
 
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         return reports.metrics(self.targets, outputs)

@@ -1,65 +1,21 @@
-"""A packed batch of molecules, and the models that read it.
+"""The models that read a batch of molecules.
 
-Shape letters: G molecules, N atoms, B bonds, T targets, K eigenvectors, C channels.
+Shape letters: G molecules, T targets, C channels.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
-from typing import Self
 
-import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from hot import Encoder, EquivariantMLP, SparseTensor, Structure
+from hot import Encoder, EquivariantMLP, SparseTensor
 from pipeline.model_settings import ModelSettings
+from pipeline.tasks.molecules.batch import DEGREES, MoleculeBatch
 from pipeline.tasks.molecules.positions import laplacian_positions
 from preprocess.errors import UserError
-from preprocess.graphs import Array, Graphs, column_matrix
 
-DEGREES = 16  # Higher degrees share the last embedding.
 MAX_DENSE_ATOMS = 2000  # Softmax is quadratic in a molecule's size, and eigenvectors are cubic.
-
-
-@dataclass(frozen=True)
-class MoleculeBatch:
-    structure: Structure
-    atoms: Tensor  # [N, 10] OGB's features, then the number of bonds
-    bonds: Tensor  # [B, 3]
-    labels: Tensor  # [G, T]; NaN where there is none
-    count: int  # labels that are not NaN
-    rows: Array  # [G] row numbers in the source
-    positions: Tensor | None = None  # [N, K], for the Laplacian baseline
-
-    def to(self, device: torch.device) -> Self:
-        moved = {
-            name: held.to(device)
-            for name in ("structure", "atoms", "bonds", "labels", "positions")
-            if (held := getattr(self, name)) is not None
-        }
-        return replace(self, **moved)
-
-
-def collate_molecules(rows: pa.Table, num_targets: int) -> MoleculeBatch:
-    graphs = Graphs.from_table(rows)
-    members = graphs.members_across_batch()
-    degrees = np.bincount(members, minlength=len(graphs.nodes)).clip(max=DEGREES - 1)
-    molecule_of_atom = np.arange(len(rows)).repeat(graphs.node_counts)
-    if "targets" in rows.column_names:
-        labels, numbers = column_matrix(rows["targets"]), rows["row"].to_numpy()
-    else:
-        labels, numbers = np.full((len(rows), num_targets), np.nan), np.arange(len(rows))
-    return MoleculeBatch(
-        structure=Structure.from_bonds(
-            torch.from_numpy(molecule_of_atom), len(rows), torch.from_numpy(members).view(-1, 2).T
-        ),
-        atoms=torch.from_numpy(np.column_stack([graphs.nodes, degrees])),
-        bonds=torch.from_numpy(graphs.hyperedge_features.astype(np.int64)),
-        labels=torch.tensor(labels, dtype=torch.float32),
-        count=int((~np.isnan(labels)).sum()),
-        rows=numbers,
-    )
 
 
 class FeatureEmbedding(nn.Module):

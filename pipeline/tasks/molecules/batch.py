@@ -1,0 +1,82 @@
+"""A packed batch of molecules, and its padding to one of a few sizes.
+
+Shape letters: G molecules, N atoms, B bonds, T targets, K eigenvectors.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from hot import Structure
+from preprocess.graphs import Array, Graphs, column_matrix
+
+DEGREES = 16  # Higher degrees share the last embedding.
+BUCKETS_PER_DOUBLING, LEAST_BUCKET_STEP, GRAPH_STEP = 8, 64, 8
+
+
+@dataclass(frozen=True)
+class MoleculeBatch:
+    structure: Structure
+    atoms: Tensor  # [N, 10] OGB's features, then the number of bonds
+    bonds: Tensor  # [B, 3]
+    targets: Tensor  # [G, T] standardised labels; NaN where there is none
+    count: int  # targets that are not NaN
+    labels: Array  # [G, T] in their own units, without padding
+    rows: Array  # [G] row numbers in the source, without padding
+    positions: Tensor | None = None  # [N, K], for the Laplacian baseline
+
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
+        return replace(
+            self,
+            structure=self.structure.map_indices(function),
+            atoms=function(self.atoms),
+            bonds=function(self.bonds),
+            targets=function(self.targets),
+            positions=None if self.positions is None else function(self.positions),
+        )
+
+
+def collate_molecules(rows: pa.Table, mean: Array, scale: Array, bucketed: bool) -> MoleculeBatch:
+    """`mean` and `scale` [T] standardise the labels."""
+    graphs = Graphs.from_table(rows)
+    if "targets" in rows.column_names:
+        labels, numbers = column_matrix(rows["targets"]), rows["row"].to_numpy()
+    else:
+        labels, numbers = np.full((len(rows), len(mean)), np.nan), np.arange(len(rows))
+    labels = labels.astype(np.float32)
+    atoms, bonds, targets = graphs.nodes, graphs.hyperedge_features, (labels - mean) / scale
+    ends, sizes = graphs.members_across_batch().reshape(-1, 2), graphs.node_counts
+    if bucketed:  # One more molecule, a ring without a label, fills the tables up.
+        capacity, empty = bucket(len(atoms), len(bonds)), -(len(rows) + 1) % GRAPH_STEP
+        ring = (np.arange(capacity - len(bonds))[:, None] + [0, 1]) % (capacity - len(atoms))
+        ends = np.concatenate([ends, len(atoms) + ring])
+        sizes = np.concatenate([sizes, np.zeros(empty, int), [capacity - len(atoms)]])
+        atoms, bonds = (np.pad(t, [(0, capacity - len(t)), (0, 0)]) for t in (atoms, bonds))
+        targets = np.pad(targets, [(0, empty + 1), (0, 0)], constant_values=np.nan)
+    degrees = np.bincount(ends.ravel(), minlength=len(atoms)).clip(max=DEGREES - 1)
+    molecule_of_atom = torch.from_numpy(np.arange(len(sizes)).repeat(sizes))
+    structure = Structure.from_bonds(molecule_of_atom, len(sizes), torch.from_numpy(ends).T)
+    return MoleculeBatch(
+        structure=replace(structure, is_bucketed=bucketed),
+        atoms=torch.from_numpy(np.column_stack([atoms, degrees])),
+        bonds=torch.from_numpy(bonds.astype(np.int64)),
+        targets=torch.from_numpy(targets),
+        count=int((~np.isnan(labels)).sum()),
+        labels=labels,
+        rows=numbers,
+    )
+
+
+def bucket(atoms: int, bonds: int) -> int:
+    """The rows of both tables. Molecules have about as many bonds as atoms, so one size serves.
+
+    The ring gets at least two atoms and a bond, and at most two bonds for each atom.
+    """
+    needed = max(atoms, bonds) + abs(atoms - bonds) + 2
+    step = max(LEAST_BUCKET_STEP, (1 << needed.bit_length() - 1) // BUCKETS_PER_DOUBLING)
+    return needed + -needed % step

@@ -1,0 +1,95 @@
+"""What a GPU needs of the training step, as far as a CPU can show it."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounter
+from torch.testing import assert_close
+
+from hot import seed_projections
+from pipeline.job_files import load_job
+from pipeline.tasks.molecules.batch import bucket
+from pipeline.training.feed import feed
+from preprocess.errors import UserError
+from tests.pipeline.plain import loader_of, task_and_model
+from tests.support import small_run
+
+
+@pytest.fixture
+def run(pcqm, tmp_path):
+    return small_run(pcqm, tmp_path)
+
+
+def gradients(task, model, batch):
+    return torch.autograd.grad(task.loss(model(batch), batch), [*model.parameters()])
+
+
+def test_a_step_reads_no_value_from_the_device(pcqm, tmp_path):
+    """A tensor on the meta device has no values, so whatever would wait for one fails."""
+    run = small_run(pcqm, tmp_path, "model.dropout=0.1")
+    task, model = task_and_model(run)
+    batch = task.collate(loader_of(run).rows_at(0)[0], model)
+    seed_projections(model.to("meta"), 0)
+    found = gradients(task, model, batch.map_tensors(lambda tensor: tensor.to("meta")))
+    assert [g.shape for g in found] == [p.shape for p in model.parameters()]
+
+
+@pytest.mark.parametrize("rows", [0, 1, 7, 16])
+def test_padding_changes_no_gradient(run, rows):
+    task, model = task_and_model(run)
+    table = loader_of(run).split.tables[0][:rows]
+    seed_projections(model, 0)
+    plain, padded = (task.collate(table, model, bucketed) for bucketed in (False, True))
+    assert padded.count == plain.count == rows
+    assert_close(gradients(task, model, padded), gradients(task, model, plain), atol=1e-4, rtol=0)
+
+
+@given(st.integers(0, 10**5), st.integers(-500, 500))
+def test_a_bucket_has_room_for_a_ring_and_little_more(atoms, more_bonds):
+    bonds = max(0, atoms + more_bonds)
+    rows = bucket(atoms, bonds)
+    assert rows - atoms >= 2 and 1 <= rows - bonds <= 2 * (rows - atoms)
+    assert rows <= 1.125 * (max(atoms, bonds) + abs(atoms - bonds) + 2) + 64
+
+
+def test_the_model_compiles_whole_and_once_for_batches_of_one_bucket(run):
+    task, model = task_and_model(run)
+    counter = CompileCounter()
+    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=False)
+    tables = [loader_of(run).split.take(np.array(rows)) for rows in ([0, 1, 2], [3, 4])]
+    for step, table in enumerate(tables):
+        seed_projections(model, step)
+        batch = task.collate(table, model, bucketed=True)
+        assert_close(gradients(task, compiled, batch), gradients(task, model, batch))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("size", [32, 1024])
+def test_real_batches_fall_into_a_few_sizes(real_data, tmp_path, size):
+    sample = real_data / "pcqm4m-v2-sample"
+    settings = [f"train.batch_size={size}", "train.micro_batch_size=1024", "train.compile=true"]
+    run = small_run(sample, tmp_path, "data.max_rows=2048", "data.shard_rows=2048", *settings)
+    task, model = task_and_model(run)
+
+    def shapes(batch):
+        found = []
+        batch.map_tensors(lambda tensor: found.append((tensor.shape, tensor.stride())))
+        return tuple(found)
+
+    fed = feed(task, loader_of(run), model, torch.device("cpu"), range(200))
+    assert len({shapes(batch) for step in fed for batch in step.batches}) <= 6
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (["train.compile=true", "train.zero_stage=3"], "zero_stage from 0 to 2"),
+        (["train.fused=true", "model.attention=softmax"], "with kernel attention"),
+        (["train.cuda_graphs=true"], "needs train.compile"),
+    ],
+)
+def test_settings_that_cannot_work_together_are_refused(settings, cause):
+    with pytest.raises(UserError, match=cause):
+        load_job("pcqm4m-base", settings)
