@@ -4,14 +4,13 @@ Arguments: the time at which the process was started, the shards, the step to re
 """
 
 import json
-import os
 import sys
 import time
 from dataclasses import replace
-from tempfile import TemporaryDirectory
 
 import psutil
 import torch
+from molecules import sole_worker
 
 from pipeline.job_files import load_job
 from pipeline.model_files import StoredModel
@@ -54,20 +53,16 @@ def move_checkpoint(run: Run, step: int) -> None:
 
 
 def main(start: str, shards: str, step: str, name: str, *overrides: str) -> None:
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", DS_ACCELERATOR="cpu")
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    from pipeline.training.worker import work
-
     torch.set_num_threads(1)
     job, folder = load_job(name, overrides), Location.of(shards)
     run = Run(job, Location.of(job.storage_uri), folder, Manifest.read(folder))
     if int(step):
         move_checkpoint(run, int(step))
     stopwatch = Stopwatch(float(start))
-    with TemporaryDirectory() as meeting:
-        torch.distributed.init_process_group("gloo", f"file://{meeting}/store", None, 1, 0)
-        work(run, Ranks.join(60), torch.device("cpu"), stopwatch)
-        torch.distributed.destroy_process_group()
+    with sole_worker(device := torch.device("cpu")):
+        from pipeline.training.worker import work
+
+        work(run, Ranks.join(60), device, stopwatch)
     print(json.dumps(stopwatch.figures))
 
 

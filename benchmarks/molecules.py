@@ -1,6 +1,11 @@
 """What the training benchmarks share: a job's model, and batches of real molecules."""
 
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -10,6 +15,7 @@ from pipeline.job_files import load_job
 from pipeline.settings import Job
 from pipeline.tasks import Task, task_class
 from pipeline.training.loader import Loader
+from pipeline.training.memory import keep_freed_memory
 from pipeline.training.ranks import Ranks
 from preprocess.reader import Split
 from preprocess.shards import MANIFEST, Manifest
@@ -41,3 +47,21 @@ def open_job(
     torch.manual_seed(0)
     loader = Loader(Split.open(shards, manifest, "train", shards), job.train, job.seed, Ranks())
     return job, task, task.build_model(), loader
+
+
+@contextmanager
+def sole_worker(device: torch.device) -> Iterator[None]:
+    """A worker's process group, without Ray. Import DeepSpeed only inside."""
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", DS_ACCELERATOR=device.type)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    keep_freed_memory()
+    with TemporaryDirectory() as meeting:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        torch.distributed.init_process_group(backend, f"file://{meeting}/store", None, 1, 0)
+        yield
+        torch.distributed.destroy_process_group()
+
+
+def show(figures: dict[str, Any], as_json: bool) -> None:
+    lines = "\n".join(f"{key:32} {value}" for key, value in figures.items())
+    print(json.dumps(figures) if as_json else lines)

@@ -2,11 +2,10 @@
 
 The layers run as in training, dropout included, on batches of 128 molecules and one thread. A floor
 is the time of 29 MFLOP for each entry at the fp32 rate of a large matrix product. That rate is the
-better of torch's own product and the one that the layers use.
+better of torch's own product and the one that the layers use; `torch_mm_floors` are over the first.
 """
 
 import argparse
-import json
 import statistics
 import time
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from molecules import open_job, shards_of
+from molecules import open_job, shards_of, show
 from torch import Tensor
 
 from hot import Encoder, SparseTensor, Structure, seed_projections
@@ -91,6 +90,8 @@ def measure(data: Path, batches: int) -> dict[str, Any]:
         times = [seconds(step(encoder, structure, name == "bf16")) for structure in structures]
         per_entry = [t / entries(s) for t, s in zip(times, structures, strict=True)]
         figures[f"floors_{name}"] = round(statistics.median(per_entry) / floor, 3)
+        of_torch = statistics.median(per_entry) * rates["torch"] / FLOP_PER_ENTRY
+        figures[f"torch_mm_floors_{name}"] = round(of_torch, 3)
         figures[f"seconds_{name}"] = round(statistics.median(times), 3)
     saved = saved_bytes(encoder, step(encoder, first, False))
     return figures | {
@@ -108,9 +109,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     keep_freed_memory()
-    figures = measure(options.data, options.batches)
-    lines = "\n".join(f"{key:20} {value}" for key, value in figures.items())
-    print(json.dumps(figures) if options.json else lines)
+    show(measure(options.data, options.batches), options.json)
 
 
 if __name__ == "__main__":

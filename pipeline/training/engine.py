@@ -10,12 +10,9 @@ import torch.nn.functional as F
 from deepspeed import utils as zero
 from torch import Tensor, nn
 
-from hot import fuse_attention
 from pipeline.settings import TrainSettings
+from pipeline.training.acceleration import accelerate
 from pipeline.training.state import Snapshot
-from preprocess.errors import UserError
-
-MAX_COMPILED_SIZES = 32  # Batches of any further size run eagerly.
 
 # Otherwise the first use on a CPU compiles an extension, which takes a minute and a compiler.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -28,7 +25,7 @@ class DeepSpeedEngine:
         self, model: nn.Module, settings: TrainSettings, micro_batches: int, device: torch.device
     ) -> None:
         self.model, self.device = model.to(device).train(), device
-        _accelerate(model, settings, micro_batches, device)
+        accelerate(model, settings, micro_batches, device)
         self._stage, self._is_partitioned = settings.zero_stage, settings.zero_stage > 0
         self._micro_batches, self._is_compiled = micro_batches, settings.compile
         self._norm = torch.zeros(())
@@ -123,20 +120,6 @@ class DeepSpeedEngine:
             ranks = self._engine.world_size
             parts = F.pad(whole.flatten(), (0, -whole.numel() % ranks)).view(ranks, -1)
             zero.safe_set_local_optimizer_state(parameter, parts[self._engine.global_rank], key)
-
-
-def _accelerate(
-    model: nn.Module, settings: TrainSettings, micro_batches: int, device: torch.device
-) -> None:
-    for key in ("fused", "cuda_graphs"):
-        if getattr(settings, key) and device.type != "cuda":
-            raise UserError(f"train.{key} needs GPUs, and the workers have none")
-    if settings.cuda_graphs and micro_batches > 1:  # A replay would overwrite the gradients.
-        raise UserError("train.cuda_graphs cannot accumulate; raise train.micro_batch_size")
-    fuse_attention(model, settings.fused)
-    if settings.compile:
-        torch._dynamo.config.recompile_limit = MAX_COMPILED_SIZES
-        model.compile(dynamic=False, mode="reduce-overhead" if settings.cuda_graphs else None)
 
 
 def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,0 +1,24 @@
+"""Applies `train.fused`, `train.compile` and `train.cuda_graphs` to a model."""
+
+import torch
+from torch import nn
+
+from hot import fuse_attention
+from pipeline.settings import TrainSettings
+from preprocess.errors import UserError
+
+MAX_COMPILED_SIZES = 32  # Batches of any further size run eagerly.
+
+
+def accelerate(
+    model: nn.Module, settings: TrainSettings, micro_batches: int, device: torch.device
+) -> None:
+    for key in ("fused", "cuda_graphs"):
+        if getattr(settings, key) and device.type != "cuda":
+            raise UserError(f"train.{key} needs GPUs, and the workers have none")
+    if settings.cuda_graphs and micro_batches > 1:  # A replay would overwrite the gradients.
+        raise UserError("train.cuda_graphs cannot accumulate; raise train.micro_batch_size")
+    fuse_attention(model, settings.fused)
+    if settings.compile:
+        torch._dynamo.config.recompile_limit = MAX_COMPILED_SIZES
+        model.compile(dynamic=False, mode="reduce-overhead" if settings.cuda_graphs else None)
