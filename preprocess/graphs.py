@@ -35,7 +35,7 @@ class Graphs:
     @classmethod
     def from_table(cls, table: pa.Table) -> Self:
         nodes, hyperedges, features = (
-            table[name].combine_chunks() for name in ("nodes", "hyperedges", "hyperedge_features")
+            _whole(table[name]) for name in ("nodes", "hyperedges", "hyperedge_features")
         )
         members = hyperedges.flatten()
         return cls(
@@ -49,7 +49,7 @@ class Graphs:
 
     def members_across_batch(self) -> Array:
         """[M] node ids that run across all the graphs."""
-        first_node = _offsets(self.node_counts)[:-1].astype(np.int64)
+        first_node = offsets_of(self.node_counts)[:-1].astype(np.int64)
         return first_node.repeat(self.hyperedge_counts).repeat(self.member_counts) + self.members
 
 
@@ -58,18 +58,25 @@ def matrix_column(matrix: Array) -> pa.Array:
 
 
 def column_matrix(column: pa.Array | pa.ChunkedArray) -> Array:
-    if isinstance(column, pa.ChunkedArray):
-        column = column.combine_chunks()
-    matrix: Array = column.flatten().to_numpy().reshape(-1, column.type.list_size)
+    matrix: Array = _whole(column).flatten().to_numpy().reshape(-1, column.type.list_size)
     return matrix
 
 
-def _offsets(counts: Array) -> Array:
-    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
+def offsets_of(counts: Array) -> Array:
+    offsets = np.zeros(len(counts) + 1, np.int32)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def _whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    # `combine_chunks` would copy even a single chunk.
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def _lists(counts: Array, values: pa.Array) -> pa.Array:
-    return pa.ListArray.from_arrays(_offsets(counts), values)
+    return pa.ListArray.from_arrays(offsets_of(counts), values)
 
 
 def _narrow(values: Array) -> Array:

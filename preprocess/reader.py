@@ -9,6 +9,7 @@ import pyarrow as pa
 from filelock import FileLock
 
 from preprocess.errors import UserError
+from preprocess.gather import Lists, Numbers, Runs, can_gather, column_of
 from preprocess.graphs import Array
 from preprocess.shards import READING_THREADS, Manifest, Shard, damage_error
 from preprocess.storage import Location, checksum
@@ -19,8 +20,18 @@ class Split:
 
     def __init__(self, tables: list[pa.Table]) -> None:
         self.tables = tables
-        self.starts = np.cumsum([0, *(len(table) for table in tables)])
-        self._known_offsets: dict[int, list[Array]] = {}
+        batches = [batch for table in tables for batch in table.to_batches() if len(batch)]
+        self._starts = np.cumsum([0, *map(len, batches)])
+        self._groups: list[_Group] = []
+        self._homes = np.zeros((len(batches), 2), np.int64)  # a batch's group, and its place there
+        numbers: dict[pa.Schema | int, int] = {}
+        for i, batch in enumerate(batches):
+            # Each shard has its own narrowest integer types. One that only Arrow reads stays alone.
+            kind = batch.schema if all(map(can_gather, batch.columns)) else i
+            if (number := numbers.setdefault(kind, len(numbers))) == len(self._groups):
+                self._groups.append(_Group())
+            self._homes[i] = number, len(self._groups[number].batches)
+            self._groups[number].batches.append(batch)
 
     @classmethod
     def open(cls, folder: Location, manifest: Manifest, name: str, cache: Location) -> Self:
@@ -33,35 +44,64 @@ class Split:
             return cls([pa.ipc.open_file(pa.memory_map(file.path)).read_all() for file in files])
 
     def __len__(self) -> int:
-        return int(self.starts[-1])
+        return int(self._starts[-1])
 
     def take(self, indices: Array) -> pa.Table:
         """These rows, in ascending order."""
-        parts = [self.tables[i].take(rows) for i, rows in self._by_table(np.sort(indices))]
-        # Each shard has its own narrowest integer types.
-        return pa.concat_tables(parts or [self.tables[0][:0]], promote_options="permissive")
+        parts = list(self._by_group(np.sort(indices)))
+        tables = [group.take(rows) for group, _, rows in parts] or [self.tables[0][:0]]
+        if len(tables) == 1:
+            return tables[0]
+        order = np.concatenate([places for _, places, _ in parts]).argsort()
+        return pa.concat_tables(tables, promote_options="permissive").take(order)
 
-    def entries(self, ascending: Array) -> Array:
+    def entries(self, indices: Array) -> Array:
         """Each row's nodes and members of hyperedges, which is what it costs a model."""
-        sizes = [np.zeros(0, np.int32)]
-        for i, rows in self._by_table(ascending):
-            nodes, hyperedges, members = self._offsets(i)
-            before, after = (nodes[r] + members[hyperedges[r]] for r in (rows, rows + 1))
-            sizes.append(after - before)
-        return np.concatenate(sizes)
+        sizes = np.zeros(len(indices), np.int32)
+        for group, places, rows in self._by_group(indices):
+            nodes, hyperedges = group.lists("nodes"), group.lists("hyperedges")
+            assert isinstance(hyperedges.items, Lists)
+            members = hyperedges.items.items_in(hyperedges.items_in(rows))
+            sizes[places] = nodes.items_in(rows).length + members.length
+        return sizes
 
-    def _by_table(self, ascending: Array) -> Iterator[tuple[int, Array]]:
-        cuts = np.searchsorted(ascending, self.starts)
-        for i in np.flatnonzero(np.diff(cuts)).tolist():
-            yield i, ascending[cuts[i] : cuts[i + 1]] - self.starts[i]
+    def _by_group(self, indices: Array) -> Iterator[tuple["_Group", Array, Runs]]:
+        """Each group that has some of these rows, their places in `indices`, and the rows."""
+        if len(indices) and not 0 <= indices.min() <= indices.max() < len(self):
+            raise IndexError(f"rows {indices.min()} to {indices.max()} of a split of {len(self)}")
+        indices = indices.astype(np.int64)
+        batch = np.searchsorted(self._starts, indices, side="right") - 1
+        group, number_in_group = self._homes[batch].T
+        for number in np.flatnonzero(np.bincount(group)):
+            places = np.flatnonzero(group == number)
+            rows = indices[places] - self._starts[batch[places]]
+            runs = Runs(number_in_group[places], rows, np.ones_like(rows))
+            yield self._groups[number], places, runs
 
-    def _offsets(self, i: int) -> list[Array]:
-        """Views of the mapped file, so they take no memory of their own."""
-        if i not in self._known_offsets:
-            (nodes,), (hyperedges,) = (self.tables[i][c].chunks for c in ("nodes", "hyperedges"))
-            lists = nodes, hyperedges, hyperedges.values
-            self._known_offsets[i] = [column.offsets.to_numpy() for column in lists]
-        return self._known_offsets[i]
+
+class _Group:
+    """Record batches that are read in one go. All must be in it before the first read."""
+
+    def __init__(self) -> None:
+        self.batches: list[pa.RecordBatch] = []
+        self._columns: dict[str, Numbers | Lists] = {}
+
+    def take(self, rows: Runs) -> pa.Table:
+        first = self.batches[0]
+        if len(self.batches) == 1:
+            return pa.Table.from_batches([first.take(rows.start)])
+        columns = [self._column(name).take(rows) for name in first.schema.names]
+        return pa.Table.from_arrays(columns, schema=first.schema)
+
+    def lists(self, name: str) -> Lists:
+        column = self._column(name)
+        assert isinstance(column, Lists)
+        return column
+
+    def _column(self, name: str) -> Numbers | Lists:
+        if name not in self._columns:
+            self._columns[name] = column_of([batch[name] for batch in self.batches])
+        return self._columns[name]
 
 
 def _local_copy(folder: Location, shard: Shard, cache: Location) -> Location:
