@@ -1,6 +1,7 @@
 """SMILES to graphs with OGB's 9 atom and 3 bond features."""
 
 import re
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import rdkit
 from rdkit import Chem, rdBase
 
 from preprocess.errors import RowError
-from preprocess.graphs import Graphs
+from preprocess.graphs import Array, Graphs
 from preprocess.offline_ogb import import_ogb
 from preprocess.settings import FeaturiserSettings
 
@@ -23,20 +24,47 @@ _OGB_LISTS = import_ogb("utils.features").allowable_features
 
 @dataclass(frozen=True)
 class _Feature:
-    read: Callable[[Any], Any]
-    position: dict[Any, int]
+    read: Callable[[Any], int]
+    position: Array  # [2^16] in OGB's list, of each int16 that RDKit may give
     size: int
+    marks: re.Pattern[str] | None  # If a SMILES has none of these, all its values are 0.
 
     @classmethod
-    def of(cls, ogb_list: str, read: Callable[[Any], Any], enum: Any = None) -> "_Feature":
+    def of(
+        cls, ogb_list: str, read: Callable[[Any], int], enum: Any = None, marks: str | None = None
+    ) -> "_Feature":
+        """A value outside the list takes its last place: "misc", or STEREOANY for a bond."""
         values = _OGB_LISTS[f"possible_{ogb_list}_list"]
-        keys = values if enum is None else [enum.names.get(name, name) for name in values]
-        return cls(read, {key: position for position, key in enumerate(keys)}, len(values))
+        position = np.full(2**16, len(values) - 1, np.uint8)
+        for place, value in enumerate(values):
+            if isinstance(number := enum.names.get(value) if enum else value, int):
+                position[int(number)] = place
+        return cls(read, position, len(values), re.compile(marks) if marks else None)
+
+
+class _Columns:
+    """Features of atoms or of bonds. No Python runs between RDKit's calls for one feature."""
+
+    def __init__(self, features: list[_Feature]) -> None:
+        self.counts: list[int] = []
+        self._columns = [(feature, array("h")) for feature in features]
+
+    def add(self, items: Sequence[Any], smiles: str) -> None:
+        self.counts.append(len(items))
+        for feature, values in self._columns:
+            if feature.marks is None or feature.marks.search(smiles):
+                values.fromlist([*map(feature.read, items)])
+            else:  # Worth the trouble, since an enum costs RDKit five times as much as a number.
+                values.frombytes(bytes(len(items) * values.itemsize))
+
+    def positions(self) -> Array:
+        """[items, features]"""
+        return np.column_stack([f.position[np.asarray(values)] for f, values in self._columns])
 
 
 _ATOM_FEATURES = [
     _Feature.of("atomic_num", Chem.Atom.GetAtomicNum),
-    _Feature.of("chirality", Chem.Atom.GetChiralTag, Chem.ChiralType),
+    _Feature.of("chirality", Chem.Atom.GetChiralTag, Chem.ChiralType, marks=r"[@|]"),
     _Feature.of("degree", Chem.Atom.GetTotalDegree),
     _Feature.of("formal_charge", Chem.Atom.GetFormalCharge),
     _Feature.of("numH", Chem.Atom.GetTotalNumHs),
@@ -47,7 +75,7 @@ _ATOM_FEATURES = [
 ]
 _BOND_FEATURES = [
     _Feature.of("bond_type", Chem.Bond.GetBondType, Chem.BondType),
-    _Feature.of("bond_stereo", Chem.Bond.GetStereo, Chem.BondStereo),
+    _Feature.of("bond_stereo", Chem.Bond.GetStereo, Chem.BondStereo, marks=r"[/\\|]"),
     _Feature.of("is_conjugated", Chem.Bond.GetIsConjugated),
 ]
 
@@ -81,16 +109,19 @@ def featurise(
 ) -> Featurised:
     """With `lenient`, a molecule that breaks RDKit's rules of valence is kept."""
     kept, errors, excused = [], {}, {}
-    atom_counts, bond_counts = [], []
-    atom_features: list[int] = []
-    bond_features: list[int] = []
-    members: list[int] = []
+    nodes, edges = _Columns(_ATOM_FEATURES), _Columns(_BOND_FEATURES)
+    begins: list[int] = []
+    ends: list[int] = []
     with rdBase.BlockLogs():
         for position, text in enumerate(smiles):
+            text = (text or "").strip()
             try:
                 molecule, fault = _parse(text, lenient)
             except RowError as error:
                 errors[position] = str(error)
+                continue
+            except RuntimeError:  # One of RDKit's own assertions, as for a valence over 127.
+                errors[position] = "not a valid molecule: RDKit fails on it"
                 continue
             if fault:
                 excused[position] = fault
@@ -99,33 +130,25 @@ def featurise(
             if settings.hydrogens:
                 molecule = Chem.AddHs(molecule)
             # RDKit's own iterators are several times slower than indexing.
-            atoms = [molecule.GetAtomWithIdx(i) for i in range(molecule.GetNumAtoms())]
-            bonds = [molecule.GetBondWithIdx(i) for i in range(molecule.GetNumBonds())]
+            atoms = [*map(molecule.GetAtomWithIdx, range(molecule.GetNumAtoms()))]
+            bonds = [*map(molecule.GetBondWithIdx, range(molecule.GetNumBonds()))]
             kept.append(position)
-            atom_counts.append(len(atoms))
-            bond_counts.append(len(bonds))
-            atom_features += _positions(atoms, _ATOM_FEATURES)
-            bond_features += _positions(bonds, _BOND_FEATURES)
-            for bond in bonds:
-                members += bond.GetBeginAtomIdx(), bond.GetEndAtomIdx()
+            nodes.add(atoms, text)
+            edges.add(bonds, text)
+            begins += map(Chem.Bond.GetBeginAtomIdx, bonds)
+            ends += map(Chem.Bond.GetEndAtomIdx, bonds)
     graphs = Graphs(
-        node_counts=np.array(atom_counts, np.int32),
-        nodes=np.array(atom_features, np.uint8).reshape(-1, len(_ATOM_FEATURES)),
-        hyperedge_counts=np.array(bond_counts, np.int32),
-        member_counts=np.full(len(members) // 2, 2),
-        members=np.array(members, np.int32),
-        hyperedge_features=np.array(bond_features, np.uint8).reshape(-1, len(_BOND_FEATURES)),
+        node_counts=np.array(nodes.counts, np.int32),
+        nodes=nodes.positions(),
+        hyperedge_counts=np.array(edges.counts, np.int32),
+        member_counts=np.full(len(ends), 2),
+        members=np.array([begins, ends], np.int32).T.ravel(),
+        hyperedge_features=edges.positions(),
     )
     return Featurised(pa.table(graphs.to_columns()), kept, errors, excused)
 
 
-def _positions(items: Sequence[Any], features: list[_Feature]) -> list[int]:
-    """A value outside a list takes the list's last place: "misc", or STEREOANY for a bond."""
-    return [f.position.get(f.read(item), f.size - 1) for item in items for f in features]
-
-
-def _parse(text: str | None, lenient: bool) -> tuple[Chem.Mol, str | None]:
-    smiles = (text or "").strip()
+def _parse(smiles: str, lenient: bool) -> tuple[Chem.Mol, str | None]:
     if not smiles:
         raise RowError("the SMILES is empty")
     if len(smiles) > MAX_SMILES_LENGTH:

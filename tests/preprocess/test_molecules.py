@@ -36,6 +36,13 @@ def test_features_equal_ogb():
     assert_equal_to_ogb([*MOLECULES, *odd, "F/C=C/F", "F/C=C\\F", "C[C@H](N)O", "C" * 300])
 
 
+def test_stereo_that_only_cxsmiles_gives_equals_ogb():
+    wedge = "CC(N)O |(0,1,;0,0,;-0.9,-0.5,;0.9,-0.5,),wU:1.0|"
+    rings, unknown = "C1CCCC=CCCCC1 |t:4|", "CC=CC |ctu:1|"
+    assert graph_of(wedge).nodes[1, 1] and graph_of(rings).hyperedge_features[4, 1]
+    assert_equal_to_ogb([wedge, rings, unknown, "CC=CC", "CC(N)O", "F\\C=C\\F", "[O-2]", "[C-6]"])
+
+
 @pytest.mark.realdata
 def test_features_equal_ogb_on_the_whole_sample(real_data):
     with gzip.open(real_data / "pcqm4m-v2-sample/raw/data.csv.gz", "rt") as file:
@@ -62,6 +69,7 @@ def test_a_value_outside_a_list_takes_its_last_place():
         ("c1cccc1", "kekulize"),
         ("C(C)(C)(C)(C)C", "valence"),
         (OVERVALENT, "valence"),
+        ("*" + "(C)" * 400, "not a valid molecule"),
         ("C" * (MAX_SMILES_LENGTH + 1), "limit"),
     ],
     ids=lambda value: str(value)[:20],
