@@ -3,7 +3,6 @@
 python benchmarks/scale.py SAMPLE FOLDER [--rows 100000 --rows 1000000 --rows 3700000]
 """
 
-import gzip
 import json
 import subprocess
 import sys
@@ -14,10 +13,9 @@ from typing import Annotated, Any
 
 import numpy as np
 import psutil
-import pyarrow as pa
-import torch
 import typer
-from pyarrow import csv
+from commands import HOT, MIB
+from tables import make_table
 
 from pipeline.job_files import load_job
 from pipeline.settings import TrainSettings
@@ -27,23 +25,7 @@ from preprocess.reader import Split
 from preprocess.shards import Manifest
 from preprocess.storage import Location
 
-HOT = str(Path(sys.executable).with_name("hot"))
-MIB = 2**20
 SIMULATED_WORKERS = 64
-VALIDATION_SHARE = 0.02  # as in version 2
-
-
-def make_table(sample: Path, folder: Path, rows: int) -> None:
-    """In the official layout, with rows drawn at random from the sample's labelled ones."""
-    table = csv.read_csv(sample / "raw/data.csv.gz").drop_null()
-    random = np.random.default_rng(0)
-    table = table.take(random.integers(len(table), size=rows))
-    (folder / "raw").mkdir(parents=True, exist_ok=True)
-    with gzip.GzipFile(folder / "raw/data.csv.gz", "wb", compresslevel=3, mtime=0) as file:
-        csv.write_csv(table.set_column(0, "idx", pa.array(np.arange(rows))), file)
-    held = int(rows * VALIDATION_SHARE)
-    valid, test, train = np.split(random.permutation(rows), [held, 2 * held])
-    torch.save({"train": train, "valid": valid, "test": test}, folder / "split_dict.pt")
 
 
 def preprocess(settings: list[str]) -> dict[str, Any]:

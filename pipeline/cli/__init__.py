@@ -1,5 +1,6 @@
 """The `hot` command. Each command imports what it needs, so that help and mistakes are quick."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -152,6 +153,9 @@ app.command()(manifest.manifest)
 
 
 def main() -> None:
+    # torch, MLflow and Ray import a million objects that never become garbage. Searching them,
+    # while they are imported and again on exit, would take longer than a short command's work.
+    gc.set_threshold(100_000)
     try:
         app()
     except BrokenPipeError:  # As in `hot predict … | head`.
@@ -159,3 +163,5 @@ def main() -> None:
     except (UserError, RunError, OSError) as error:
         print(f"hot: {error}", file=sys.stderr)
         sys.exit(error.exit_status if isinstance(error, RunError) else 2)
+    finally:
+        gc.freeze()

@@ -1,0 +1,36 @@
+"""Runs the `hot` command as a user would, and measures it from outside."""
+
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+HOT = str(Path(sys.executable).with_name("hot"))
+MIB = 2**20
+SAMPLE_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Finished:
+    output: str
+    seconds: float  # from start to exit
+    peak_mib: int  # sampled resident memory, without that of the command's children
+
+
+def run_hot(*arguments: str | Path) -> Finished:
+    # The kernel's own peak, `ru_maxrss`, would include the memory of this process at the fork.
+    start, peak = time.monotonic(), 0
+    with psutil.Popen([HOT, *arguments], stdout=subprocess.PIPE, text=True) as command:
+        output = None
+        while output is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, command.memory_info().rss)
+            with suppress(subprocess.TimeoutExpired):
+                output, _ = command.communicate(timeout=SAMPLE_SECONDS)
+    if command.returncode:
+        raise SystemExit(f"hot {arguments[0]} ended with status {command.returncode}")
+    return Finished(output, time.monotonic() - start, peak // MIB)
