@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 
 from pipeline import remote
@@ -16,7 +17,32 @@ from pipeline.settings import Job, Places
 from preprocess.errors import UserError
 
 MAX_JOB_BYTES = 2**18
+# In the indent or after a key, as in text that was copied from a web page.
+_FALSE_SPACE = re.compile(rb"(?m)^ *(-|[\w.]+:)? *\xc2\xa0")
 S = TypeVar("S", bound=BaseModel)
+
+
+class _Decimal(float):
+    """A number that a text setting takes as typed. As mere text, `1e6` would be no integer."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class _AsTyped(SafeConstructor):
+    """Scalars stay text until their key's type is known, so that the name `007` is not `7`."""
+
+    def construct_decimal(self, node: Any) -> _Decimal:
+        number = _Decimal(self.construct_yaml_float(node))
+        number.text = node.value
+        return number
+
+
+_AsTyped.add_constructor("tag:yaml.org,2002:float", _AsTyped.construct_decimal)
+for _kind in ("bool", "int", "timestamp"):
+    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_kind}", _AsTyped.construct_scalar)
 
 
 def shipped_jobs() -> dict[str, Path]:
@@ -41,7 +67,10 @@ def load_job(name: str, overrides: Sequence[str] = ()) -> Job:
         text = file.read(MAX_JOB_BYTES + 1)
     if len(text) > MAX_JOB_BYTES:
         raise UserError(f"{path} is no job file: it is larger than {MAX_JOB_BYTES // 1024} KiB")
-    tree = _parse_yaml(text, str(path), "safe")
+    if pasted := _FALSE_SPACE.search(text):
+        line = text.count(b"\n", 0, pasted.start()) + 1
+        raise UserError(f"{path}, line {line} has a no-break space where YAML needs a plain one")
+    tree = _parse_yaml(text, str(path))
     if not isinstance(tree, dict):
         raise UserError(f"{path} is no job file: it should hold `key: value` lines")
     return _validate(Job, {"name": path.stem} | _without_empty_sections(tree), overrides)
@@ -87,17 +116,18 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         if not isinstance(tree.get(section), dict):
             tree[section] = {}
         tree = tree[section]
-    # Scalars stay text until their key's type is known, so that the name `007` is not the number 7.
     if text.startswith(("[", "{")):
-        tree[name] = _parse_yaml(text, key, "base")
+        tree[name] = _parse_yaml(text, key)
     else:
         tree[name] = None if text == "null" else text
 
 
-def _parse_yaml(text: str | bytes, where: str, loader: str) -> Any:
+def _parse_yaml(text: str | bytes, where: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _AsTyped
     try:
-        return YAML(typ=loader, pure=True).load(text)
-    except (YAMLError, RecursionError) as error:
+        return yaml.load(text)
+    except (YAMLError, LookupError, RecursionError, TypeError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         line = f", line {mark.line + 1}" if mark else ""

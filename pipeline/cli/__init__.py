@@ -1,6 +1,7 @@
 """The `hot` command. Each command imports what it needs, so that help and mistakes are quick."""
 
 import gc
+import io
 import os
 import sys
 from pathlib import Path
@@ -156,6 +157,8 @@ def main() -> None:
     # torch, MLflow and Ray import a million objects that never become garbage. Searching them,
     # while they are imported and again on exit, would take longer than a short command's work.
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A printed job is UTF-8 in any locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         app()
     except BrokenPipeError:  # As in `hot predict … | head`.

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -34,6 +35,28 @@ def test_a_printed_job_is_the_same_job(name, tmp_path):
     assert load_job(str(copy)) == load_job(name)
 
 
+def test_a_job_is_printed_in_utf8_in_an_ascii_locale(tmp_path):
+    (file := tmp_path / "job.yaml").write_text("# é\nmlflow: {experiment: équipe}", "utf-8")
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "équipe" in hot("jobs", file, env=os.environ | locale, encoding="utf-8").stdout
+
+
+@pytest.mark.parametrize("text", ["007", "1.10", "12e45", "0x1F", "true", "2024-13-02"])
+def test_text_in_a_job_file_stays_as_typed(tmp_path, text):
+    (file := tmp_path / "job.yaml").write_text(f"name: {text}\nmlflow:\n tags:\n  {text}: {text}")
+    job = load_job(str(file))
+    assert (job.name, job.mlflow.tags) == (text, {text: text})
+
+
+def test_numbers_in_a_job_file_take_the_type_of_their_key(tmp_path):
+    keys = "steps: 1e6, batch_size: 1_024, rate: .5, gpu: True, workers: [2, 8], validate_every: ~"
+    (file := tmp_path / "job.yaml").write_text(f"train: {{{keys}}}")
+    train = load_job(str(file)).train
+    found = train.steps, train.batch_size, train.rate, train.gpu, train.workers
+    assert repr((*found, train.validate_every)) == "(1000000, 1024, 0.5, True, (2, 8), None)"
+    assert type(train.rate) is float
+
+
 def test_overrides_take_the_type_of_their_key():
     overrides = ["train.rate=1e-3", "mlflow.model_name=007", "data.targets=[no, 1.10]"]
     job = load_job("pcqm4m-tiny", [*overrides, "mlflow.tags.a.b=x=y", "data.max_rows=null"])
@@ -68,6 +91,10 @@ def test_a_mistake_is_named(override, message):
         ("seed: 1\nseed: 2\n", "line 2 .*duplicate key"),
         ("train.steps: 5\n", "nested keys"),
         ("- a\n", "no job file"),
+        ("seed: 1\nname:\xa0a\ntask: molecules\n", "line 2 has a no-break space"),
+        ("train:\n\xa0\xa0steps: 5\n", "line 2 has a no-break space"),
+        ("seed: !!float x\n", "not valid YAML"),
+        ("seed: true\n", "seed=true: should be a valid integer"),
         ("seed: !!python/name:os.system\n", "not valid YAML"),
         ("seed: " + "[" * 600, "not valid YAML"),
         ("#" * 300_000, "larger than"),
@@ -75,7 +102,7 @@ def test_a_mistake_is_named(override, message):
     ids=lambda text: text[:15],
 )
 def test_a_faulty_job_file_is_refused(tmp_path, text, message):
-    (tmp_path / "job.yaml").write_text(text)
+    (tmp_path / "job.yaml").write_text(text, "utf-8")
     with pytest.raises(UserError, match=message):
         load_job(str(tmp_path / "job.yaml"))
 
