@@ -140,5 +140,6 @@ def test_the_projection_has_orthogonal_blocks():
 
 
 def test_import_needs_torch_alone():
-    code = "import hot, sys; print(sorted({'pyarrow', 'pydantic', 'ray'} & set(sys.modules)))"
+    others = {"pyarrow", "pydantic", "ray", "triton"}
+    code = f"import hot, sys; print(sorted({others} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
