@@ -1,4 +1,4 @@
-"""The fused operator against plain loops, and its kernel through Triton's compiler."""
+"""The fused operator against plain loops and its plain twin, and through Triton's compiler."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -9,7 +9,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from hot import SparseTensor
+from hot.attention import fuse_attention
 from hot.features import draw_projection, feature_map
+from tests.hot.graphs import graph, layer_of, pack, star
 from tests.support import unavailable
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
@@ -61,6 +64,15 @@ def interpreted():
         yield call
 
 
+@pytest.fixture(params=DEVICES)
+def on_device(request):
+    """Gives `call(function, *arguments)`, which adds the device as the last argument."""
+    if request.param == "cuda":
+        return lambda function, *arguments: function(*arguments, "cuda")
+    call = request.getfixturevalue("interpreted")
+    return lambda function, *arguments: call(function, *arguments, "cpu")
+
+
 def fused(*arguments):
     from hot.fused import fused_kernel_attention
 
@@ -99,8 +111,8 @@ def make_inputs(groups, heads, width, dtype, device="cpu"):
     return [*(table.requires_grad_() for table in tables), *(x.to(device) for x in rest)]
 
 
-def result_and_gradients(attention, inputs):
-    out = attention(*inputs)
+def result_and_gradients(operator, inputs):
+    out = operator(*inputs)
     d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
     return [out.detach(), *torch.autograd.grad(out, inputs[:3], d_out.to(out))]
 
@@ -116,13 +128,30 @@ def compare_with_plain(case, device):
         torch.testing.assert_close(ours.double(), theirs, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("case", CASES)
-def test_result_and_gradients_match_plain_loops(case, device, request):
-    if device == "cpu":
-        request.getfixturevalue("interpreted")(compare_with_plain, case, device)
-    else:
-        compare_with_plain(case, device)
+def test_result_and_gradients_match_plain_loops(case, on_device):
+    on_device(compare_with_plain, case)
+
+
+def compare_layer_with_twin(in_order, out_order, device):
+    parts = [star(35), graph(1), graph(4, [(0, 1), (1, 0), (2, 1)])]
+    layer = layer_of("kernel", in_order, out_order).to(device, torch.float32)
+    x = pack(parts, in_order)
+    tables = {a: table.to(device, torch.float32).requires_grad_() for a, table in x.tables.items()}
+    results = []
+    for is_fused in (True, False):
+        fuse_attention(layer, is_fused)
+        outputs = list(layer(SparseTensor(tables, x.structure.to(device))).tables.values())
+        loss = sum(output.sin().sum() for output in outputs)
+        results.append(
+            [*outputs, *torch.autograd.grad(loss, [*tables.values(), *layer.parameters()])]
+        )
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("orders", [(1, 2), (2, 1), (2, 2)], ids=str)
+def test_a_fused_layer_matches_its_plain_twin(orders, on_device):
+    on_device(compare_layer_with_twin, *orders)
 
 
 def compare_compiled_with_eager():
