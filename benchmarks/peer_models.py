@@ -1,0 +1,94 @@
+"""Two graph networks of PyG's layers, which read the molecule task's own batches.
+
+Shape letters: G molecules, N atoms, E directed edges, T targets, C channels.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.nn import MLP, GINEConv, GPSConv, global_add_pool, global_mean_pool
+
+from hot.classes import EDGE
+from pipeline.model_settings import ModelSettings
+from pipeline.tasks.molecules.model import FeatureEmbedding, MoleculeBatch, MoleculeModel
+
+GPS_HEADS = 4
+WIDTH_STEP = 8  # Whole vector registers, and a multiple of the heads.
+
+
+class Peer(MoleculeModel):
+    """Our embeddings, layers that a subclass adds, the mean over atoms and a small MLP."""
+
+    def __init__(self, size: ModelSettings, spec: dict[str, Any]) -> None:
+        super().__init__(size, spec["atom_feature_sizes"])
+        self.bonds = FeatureEmbedding(spec["bond_feature_sizes"], size.width, "mean")
+        self.output = MLP([size.width, size.width, len(spec["targets"])], norm=None)
+
+    def prepare(self, batch: MoleculeBatch) -> MoleculeBatch:
+        """A peer does not pay for the indices of our attention."""
+        return batch
+
+    def forward(self, batch: MoleculeBatch) -> Tensor:
+        """-> [G, T]"""
+        structure, both_directions = batch.structure, self.bonds(batch.bonds).repeat(2, 1)
+        graph = structure.nodes_of[EDGE], both_directions, structure.batch, structure.num_graphs
+        atoms = self.encode(self.atoms(batch.atoms), *graph)
+        return self.output(global_mean_pool(atoms, structure.batch, structure.num_graphs))
+
+    def encode(self, x: Tensor, edges: Tensor, bonds: Tensor, batch: Tensor, count: int) -> Tensor:
+        """[N, C], [2, E], [E, C], [N] each atom's molecule, G -> [N, C]"""
+        raise NotImplementedError
+
+
+class VirtualNodeGIN(Peer):
+    def __init__(self, size: ModelSettings, spec: dict[str, Any]) -> None:
+        super().__init__(size, spec)
+        layers, widths = range(size.layers), [size.width] * 3
+        self.convolutions = nn.ModuleList(GINEConv(MLP(widths), train_eps=True) for _ in layers)
+        self.norms = nn.ModuleList(nn.BatchNorm1d(size.width) for _ in layers)
+        self.virtual_node = nn.Parameter(torch.zeros(size.width))
+        self.virtual_updates = nn.ModuleList(MLP(widths, plain_last=False) for _ in layers[1:])
+
+    def encode(self, x: Tensor, edges: Tensor, bonds: Tensor, batch: Tensor, count: int) -> Tensor:
+        virtual = self.virtual_node.expand(count, -1)  # [G, C]
+        for layer, (convolve, norm) in enumerate(zip(self.convolutions, self.norms, strict=True)):
+            if layer:
+                virtual = self.virtual_updates[layer - 1](
+                    virtual + global_add_pool(x, batch, count)
+                )
+            x = x + norm(convolve(x + virtual.index_select(0, batch), edges, bonds)).relu()
+        return x
+
+
+class GPS(Peer):
+    """It has no positional encoding, so that all models see the same features."""
+
+    def __init__(self, size: ModelSettings, spec: dict[str, Any]) -> None:
+        super().__init__(size, spec)
+        self.layers = nn.ModuleList(
+            GPSConv(size.width, GINEConv(MLP([size.width] * 3, norm=None)), heads=GPS_HEADS)
+            for _ in range(size.layers)
+        )
+
+    def encode(self, x: Tensor, edges: Tensor, bonds: Tensor, batch: Tensor, count: int) -> Tensor:
+        for layer in self.layers:
+            x = layer(x, edges, batch, edge_attr=bonds)
+        return x
+
+
+PEERS: dict[str, type[Peer]] = {"GIN with a virtual node": VirtualNodeGIN, "GPS": GPS}
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def build_peer(name: str, spec: dict[str, Any], parameters: int) -> Peer:
+    """As deep as our model, and of the width that comes closest to this many parameters."""
+    models: list[Peer] = []
+    while not models or count_parameters(models[-1]) < parameters:
+        width = WIDTH_STEP * (len(models) + 1)
+        size = ModelSettings(**spec["architecture"] | {"width": width})
+        models.append(PEERS[name](size, spec))
+    return min(models, key=lambda model: abs(count_parameters(model) - parameters))

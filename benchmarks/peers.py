@@ -1,0 +1,182 @@
+"""The model of the job pcqm4m-tiny beside PyG's GIN with a virtual node and its GPS layer.
+
+The models train in turn, each in a process of its own and for the same time, in one plain torch
+loop. They share the features, the batches and their order, the loss, the optimizer and the shape
+of the schedule, which runs over the time. Training time is wall time, with loading and without
+validation. Memory is the peak of the whole process, and of what torch allocates in one step.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple, TypeVar
+
+import pyarrow as pa
+import torch
+from molecules import open_job, shards_of
+from peer_models import PEERS, build_peer, count_parameters
+from scaling import peak_mebibytes
+
+from pipeline.training.loop import learning_rate
+from pipeline.training.memory import keep_freed_memory
+from pipeline.training.scoring import gather_outputs
+from preprocess.reader import Split
+from preprocess.shards import Manifest
+from preprocess.storage import Location
+
+JOB, OURS = "pcqm4m-tiny", "hot"
+TICKS = 10_000  # The schedule takes equal parts of the time for its steps.
+
+T = TypeVar("T")
+
+
+class Result(NamedTuple):
+    model: str
+    parameters: int
+    rate: float
+    epochs: float
+    molecules_per_second: float
+    process_mebibytes: float
+    step_mebibytes: float
+    seconds: list[float]  # of training, before each validation
+    valid_mae: list[float]
+
+
+class Training:
+    def __init__(self, name: str, shards: Location, peer_rate: float | None) -> None:
+        settings = [f"train.rate={peer_rate}"] if peer_rate and name in PEERS else []
+        job, self.task, self.model, self.loader = open_job(shards, JOB, *settings)
+        if name in PEERS:
+            self.model = build_peer(name, self.task.spec, count_parameters(self.model))
+        self.recipe = job.train
+        self.optimizer = torch.optim.AdamW(
+            self.model.parameters(), weight_decay=self.recipe.weight_decay, fused=True
+        )
+        valid = Split.open(shards, Manifest.read(shards), "valid", shards)
+        self.validation = replace(self.loader, split=valid)
+
+    def batches(self) -> Iterator[pa.Table]:
+        """Without any batch of one molecule, which a batch norm cannot take."""
+        return (rows for step in count() for rows in self.loader.rows_at(step) if len(rows) > 1)
+
+    def step(self, rows: pa.Table, share_of_time: float) -> None:
+        rate = learning_rate(self.recipe, 1 + int(share_of_time * TICKS), TICKS)
+        self.optimizer.param_groups[0]["lr"] = rate
+        batch = self.task.collate(rows, self.model)
+        (self.task.loss(self.model(batch), batch) / batch.count).backward()
+        parameters = self.optimizer.param_groups[0]["params"]
+        torch.nn.utils.clip_grad_norm_(parameters, self.recipe.clip, foreach=True)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def valid_mae(self) -> float:
+        tables = self.validation.rows_in_order()
+        outputs = gather_outputs(self.task, self.model.eval(), tables, self.validation.ranks)
+        self.model.train()
+        return self.task.metrics(outputs)["mae"]
+
+
+def measure(name: str, shards: Location, options: argparse.Namespace) -> Result:
+    torch.set_num_threads(options.threads)
+    keep_freed_memory()
+    training = Training(name, shards, options.peer_rate)
+    batches, molecules, spent = training.batches(), 0, 0.0
+    seconds, errors = [], []
+    for part in range(1, options.validations + 1):
+        while spent < options.seconds * part / options.validations:
+            start = time.perf_counter()
+            training.step(rows := next(batches), spent / options.seconds)
+            molecules += len(rows)
+            spent += time.perf_counter() - start
+        seconds.append(spent)
+        errors.append(training.valid_mae())
+    # Read before the profiler takes memory of its own. Linux counts in KiB, and macOS in bytes.
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return Result(
+        model=name,
+        parameters=count_parameters(training.model),
+        rate=training.recipe.rate,
+        epochs=molecules / len(training.loader.split),
+        molecules_per_second=molecules / spent,
+        process_mebibytes=resident / (2**20 if sys.platform == "darwin" else 2**10),
+        step_mebibytes=peak_mebibytes(lambda: training.step(next(training.batches()), 0.0)),
+        seconds=seconds,
+        valid_mae=errors,
+    )
+
+
+def in_own_process(function: Callable[..., T], *arguments: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def print_table(results: list[Result]) -> None:
+    print("| model | parameters | molecules/s | epochs | process MiB | step MiB | MAE | best MAE |")
+    print("|---" * 8 + "|")
+    for r in results:
+        print(
+            f"| {r.model} | {r.parameters:,} | {r.molecules_per_second:,.0f} | {r.epochs:.1f} "
+            f"| {r.process_mebibytes:,.0f} | {r.step_mebibytes:,.0f} "
+            f"| {r.valid_mae[-1]:.3f} | {min(r.valid_mae):.3f} |"
+        )
+
+
+def plot(results: list[Result], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    curves, *panels = figure.subplots(1, 3, width_ratios=[3, 1, 1])
+    for result in results:
+        label = f"{result.model}, {result.parameters:,} parameters"
+        curves.plot(result.seconds, result.valid_mae, "o-", markersize=3, label=label)
+    curves.set(xlabel="seconds of training", ylabel="validation MAE, eV")
+    curves.grid(alpha=0.3)
+    curves.legend()
+    names = [result.model.split()[0] for result in results]
+    colours = [line.get_color() for line in curves.lines]
+    bars = {"molecules_per_second": "molecules a second", "step_mebibytes": "peak of a step, MiB"}
+    for axes, (field, label) in zip(panels, bars.items(), strict=True):
+        axes.bar(names, [getattr(result, field) for result in results], color=colours)
+        axes.set(ylabel=label)
+    figure.savefig(file, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="PCQM4M, or its shards")
+    parser.add_argument("--seconds", type=float, default=180, help="of training, for each model")
+    parser.add_argument("--validations", type=int, default=18, help="at equal times")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--peer-rate", type=float, help="the peers' peak rate, if not the job's")
+    parser.add_argument("--plot", type=Path, help="write a picture to this file")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    options = parser.parse_args()
+    if min(options.seconds, options.validations, options.threads) <= 0:
+        parser.error("--seconds, --validations and --threads must be positive")
+
+    results = []
+    with TemporaryDirectory() as folder:
+        # A child's peak memory starts at its parent's, so this process must stay small.
+        shards = in_own_process(shards_of, options.data, folder)
+        for name in [OURS, *PEERS]:
+            print(f"Training {name}.", file=sys.stderr)
+            results.append(in_own_process(measure, name, shards, options))
+    if options.json:
+        print(json.dumps([result._asdict() for result in results]))
+    else:
+        print_table(results)
+    if options.plot:
+        plot(results, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+import json
+import math
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+
+def test_the_three_models_train_at_a_like_size(pcqm, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import peers
+
+    # Each new process would spend seconds on its imports.
+    monkeypatch.setattr(peers, "in_own_process", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(peers, "keep_freed_memory", lambda: None)  # It would outlast the test.
+    picture = tmp_path / "peers.png"
+    options = [f"--data={pcqm}", "--seconds=0.5", "--validations=2", f"--plot={picture}", "--json"]
+    monkeypatch.setattr(sys, "argv", ["peers.py", *options])
+    peers.main()
+
+    results = json.loads(capsys.readouterr().out)
+    assert [result["model"] for result in results] == ["hot", "GIN with a virtual node", "GPS"]
+    for result in results:
+        assert result["parameters"] == pytest.approx(results[0]["parameters"], rel=0.1)
+        assert result["seconds"][-1] >= 0.5
+        assert len(result["valid_mae"]) == 2 and all(map(math.isfinite, result["valid_mae"]))
+        assert result["molecules_per_second"] > 0
+        assert 0 < result["step_mebibytes"] < result["process_mebibytes"]
+    assert picture.read_bytes().startswith(b"\x89PNG")
