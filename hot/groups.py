@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hot.classes import EDGE, NODE, EquivalenceClass
 from hot.structure import Structure
-from hot.tuples import stable_order
+from hot.tuples import pick, stable_order
 from hot.wiring import key_arity, value_arities
 
 
@@ -55,7 +55,7 @@ class Groups:
         if key_arity(self.of) == self.of.in_arity:
             return members
         far_nodes = self.structure.nodes_of[EDGE][self.of.free_slots[0]]
-        return self._with_nodes(far_nodes).take(members)
+        return pick(self._with_nodes(far_nodes), members)
 
     def is_excluded(self, queries: Tensor, members: Tensor) -> Tensor:
         """For softmax: whether an unmatched node of the member lies in the output. Broadcasts."""

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hot.classes import GRAPH
 from hot.groups import Groups, Runs
-from hot.tuples import expand, ranges
+from hot.tuples import expand, pick, ranges
 
 # A group goes pair by pair while it has at most this many pairs for each of its queries and
 # members, as an atom's bonds do. So the pairs are linear in the entries.
@@ -107,7 +107,8 @@ def _device(groups: Groups) -> torch.device:
 
 def _large_groups(groups: Groups) -> Tensor | None:
     """[G], or None if no group is large."""
-    queries, members = groups.of_query.bincount(minlength=groups.count), groups.members().ptr.diff()
+    members = groups.members().ptr.diff()
+    queries = groups.of_query.bincount(minlength=groups.count)
     is_large = queries * members > PAIRS_PER_ROW * (queries + members)
     return is_large if is_large.any() else None
 
@@ -116,8 +117,8 @@ def _pairs(groups: Groups, is_left_out: Tensor | None) -> Pairs:
     """Each query with each member of its group."""
     rows, ptr = groups.members()
     sizes = ptr.diff() if is_left_out is None else ptr.diff() * ~is_left_out
-    query, place = ranges(*(t.index_select(0, groups.of_query) for t in (ptr, sizes)))
-    member = rows.index_select(0, place)
+    query, place = ranges(*(pick(t, groups.of_query) for t in (ptr, sizes)))
+    member = pick(rows, place)
     return Pairs(query, groups.keys_of(member), member)
 
 
@@ -162,10 +163,12 @@ def _tile_length(sizes: Tensor) -> int:
 def _tiles(runs: Runs, chosen: Tensor | slice, length: int) -> Tiles:
     starts, ends = runs.ptr[:-1][chosen], runs.ptr[1:][chosen]
     group, tile = expand((ends - starts + length - 1) // length)
-    place = (starts[group] + tile * length)[:, None] + torch.arange(length, device=tile.device)
-    last = ends[group, None] - 1
+    place = (pick(starts, group) + tile * length)[:, None] + torch.arange(
+        length, device=tile.device
+    )
+    last = pick(ends - 1, group)[:, None]
     # Filling up from the same group keeps a graph's infinities out of its batch mates.
-    return Tiles(runs.rows.take(place.minimum(last)), place <= last, group)
+    return Tiles(pick(runs.rows, place.minimum(last)), place <= last, group)
 
 
 def _blocks(groups: Groups, is_large: Tensor) -> list[Block]:

@@ -25,7 +25,7 @@ from hot.classes import (
     Signature,
     table_name,
 )
-from hot.tuples import Members, all_tuples, number_tuples, pair_edges
+from hot.tuples import Members, all_tuples, number_tuples, pair_edges, pick
 
 T = TypeVar("T")
 MAX_DENSE_TUPLES = 2**25
@@ -59,7 +59,7 @@ class Structure:
         """Trusts its input. `batch`: [N] graph of each node; `tables`: arity -> [A, E]."""
         device = batch.device
         nodes_of = {NODE: torch.arange(len(batch), device=device)[None], **tables}
-        graph_of = {arity: batch[nodes[0]] for arity, nodes in nodes_of.items()}
+        graph_of = {arity: pick(batch, nodes[0]) for arity, nodes in nodes_of.items()}
         nodes_of[GRAPH] = batch.new_empty(0, num_graphs)
         graph_of[GRAPH] = torch.arange(num_graphs, device=device)
         return cls(num_graphs, nodes_of, graph_of, num_pairs)

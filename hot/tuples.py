@@ -29,8 +29,9 @@ def starts(sizes: Tensor) -> Tensor:
 
 def ranges(firsts: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
     """For runs of these sizes, end to end: each item's run, and its number from the run's first."""
-    run = torch.repeat_interleave(sizes)
-    shifts = (firsts - starts(sizes)).index_select(0, run)
+    ends = sizes.cumsum(0)
+    run = ends.bincount(minlength=1)[:-1].cumsum(0)  # An item's run: how many end before it.
+    shifts = pick(firsts - ends + sizes, run)
     return run, shifts.add_(torch.arange(len(run), device=run.device))
 
 
@@ -40,8 +41,13 @@ def expand(sizes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def stable_order(numbers: Tensor, bound: int) -> Tensor:
-    """The stable argsort of numbers from 0 to below `bound`."""
-    return numbers.argsort(stable=True)
+    """The stable argsort of numbers from 0 to below `bound`. Narrow ones sort in fewer passes."""
+    return numbers.to(torch.int16 if bound <= 2**15 else torch.int32).argsort(stable=True)
+
+
+def pick(numbers: Tensor, places: Tensor) -> Tensor:
+    """`numbers[places]` for a vector, in less than half the time."""
+    return numbers.gather(0, places.flatten()).view_as(places)
 
 
 def number_tuples(tuples: Tensor, num_nodes: int) -> tuple[Tensor, int]:
