@@ -27,7 +27,7 @@ class DeepSpeedEngine:
         self.model, self.device = model.to(device).train(), device
         accelerate(model, settings, micro_batches, device)
         self._stage, self._is_partitioned = settings.zero_stage, settings.zero_stage > 0
-        self._micro_batches, self._is_compiled = micro_batches, settings.compile
+        self._micro_batches = micro_batches
         self._norm = torch.zeros(())
         self._optimizer = torch.optim.AdamW(
             model.parameters(), lr=0.0, weight_decay=settings.weight_decay, fused=True
@@ -58,8 +58,7 @@ class DeepSpeedEngine:
 
     def forward(self, batch: Any) -> Tensor:
         # Only training has batches of few sizes. Anything else would be compiled for one use.
-        is_odd = self._is_compiled and not self.model.training
-        with torch.compiler.set_stance("force_eager") if is_odd else nullcontext():
+        with nullcontext() if self.model.training else torch.compiler.set_stance("force_eager"):
             output: Tensor = self._engine(batch)
         return output
 
@@ -98,10 +97,9 @@ class DeepSpeedEngine:
     def restore_optimizer(self, state: dict[str, Tensor], empty_batch: Any) -> None:
         """Every rank must call this. The weights are loaded before the engine is built."""
         # The optimizer has no state to set until it has stepped; a rate of 0 moves no weight.
-        self.model.eval()
-        for _ in range(self._micro_batches):
-            self.learn(self.forward(empty_batch).sum(), rate=0.0)
-        self.model.train()
+        with torch.compiler.set_stance("force_eager"):
+            for _ in range(self._micro_batches):
+                self.learn(self.forward(empty_batch).sum(), rate=0.0)
         parameters = dict(self.model.named_parameters())
         for path, value in state.items():
             name, _, key = path.rpartition("/")

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from hot import seed_projections
 from pipeline.job_files import load_job
 from pipeline.tasks.molecules.batch import bucket
+from pipeline.training.acceleration import accelerate
 from pipeline.training.feed import feed
 from preprocess.errors import UserError
 from tests.pipeline.plain import loader_of, task_and_model
@@ -66,6 +67,7 @@ def test_the_model_compiles_whole_and_once_for_batches_of_one_bucket(run):
     assert counter.frame_count == 1
 
 
+@pytest.mark.realdata
 @pytest.mark.parametrize("size", [32, 1024])
 def test_real_batches_fall_into_a_few_sizes(real_data, tmp_path, size):
     sample = real_data / "pcqm4m-v2-sample"
@@ -93,3 +95,13 @@ def test_real_batches_fall_into_a_few_sizes(real_data, tmp_path, size):
 def test_settings_that_cannot_work_together_are_refused(settings, cause):
     with pytest.raises(UserError, match=cause):
         load_job("pcqm4m-base", settings)
+
+
+@pytest.mark.parametrize(
+    ("key", "device", "cause"),
+    [("fused", "cpu", "needs GPUs"), ("cuda_graphs", "cuda", "cannot accumulate")],
+)
+def test_settings_that_the_workers_cannot_follow_are_refused(run, key, device, cause):
+    settings = run.job.train.model_copy(update={key: True})
+    with pytest.raises(UserError, match=cause):
+        accelerate(task_and_model(run)[1], settings, 2, torch.device(device))

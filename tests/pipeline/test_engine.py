@@ -123,6 +123,15 @@ def test_zero_3_with_a_hub_on_one_rank_and_no_row_on_the_other(runs):
     assert_close(last(runs["hub"]).weights, expected, **ROUNDING)
 
 
+def test_a_compiled_run_resumes_and_gives_the_eager_weights(pcqm, tmp_path):
+    settings = f"train.steps={STEPS}", "train.batch_size=5"
+    run = small_run(pcqm, tmp_path, *settings, "train.compile=true")
+    run_on_ranks(1, (run, 3), (run, None))
+    assert run.result_file.read_json()["resumed_from_step"] == 4
+    expected = train_plainly(small_run(pcqm, tmp_path, *settings))[2].checkpoints[STEPS].weights
+    assert_close(last(run).weights, expected, **ROUNDING)
+
+
 def test_the_clock_takes_checkpoints_and_old_ones_are_pruned(runs):
     checkpoints = Checkpoints(runs["clock"].checkpoints)
     assert checkpoints.folder.children() == [checkpoints.at(STEPS - 1), checkpoints.at(STEPS)]
