@@ -59,7 +59,7 @@ class Groups:
 
     def is_excluded(self, queries: Tensor, members: Tensor) -> Tensor:
         """For softmax: whether an unmatched node of the member lies in the output. Broadcasts."""
-        shape = torch.broadcast_shapes(queries.shape, members.shape)
+        shape = torch.broadcast_tensors(queries, members)[0].shape
         found = queries.new_zeros(shape, dtype=torch.bool)
         for own in self.structure.target.nodes_at(self.of.out_arity):
             for other in self.structure.nodes_at(self.of.in_arity, self.of.free_slots):
