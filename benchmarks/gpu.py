@@ -7,12 +7,13 @@ from the loader, but only those of the commonest bucket, so that the model is co
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,11 @@ from typing import Any
 import pyarrow as pa
 import torch
 from molecules import open_job, show, sole_worker
-from torch import Tensor
+from torch import Tensor, nn
 
 from hot import seed_projections
+from pipeline.settings import Job
+from pipeline.tasks import Task
 from pipeline.training.acceleration import accelerate
 from pipeline.training.feed import feed
 from pipeline.training.loader import Loader
@@ -36,7 +39,7 @@ if HAS_GPU:
     VARIANTS |= {"fused": FUSED, "compiled_fused": COMPILED + FUSED}
 TOLERANCE = 0.05 if HAS_GPU else 1e-3  # bf16 there, fp32 here
 WARM_STEPS, SURVEYED_STEPS = 4, 24
-SECONDS, SECONDS_TO_COMPILE = 570, 300
+SECONDS, SECONDS_TO_COMPILE = 570, 360
 
 
 @dataclass(frozen=True)
@@ -49,27 +52,35 @@ class SomeSteps(Loader):
         return super().rows_at(self.steps[step % len(self.steps)])
 
 
+def open_bucket(shards: Location, *job: str) -> tuple[Job, Task[Any], nn.Module, Loader]:
+    """With a loader of the commonest bucket's batches."""
+    opened, task, model, loader = open_job(shards, *job)
+    shapes: list[list[torch.Size]] = [[] for _ in range(SURVEYED_STEPS)]
+    for step, found in enumerate(shapes):
+        batch = task.collate(loader.rows_at(step)[0], model, bucketed=True)
+        batch.map_tensors(lambda tensor, found=found: found.append(tensor.shape))
+    ((commonest, _),) = Counter(map(tuple, shapes)).most_common(1)
+    chosen = tuple(step for step, found in enumerate(shapes) if tuple(found) == commonest)
+    return opened, task, model, SomeSteps(**vars(loader), steps=chosen)
+
+
 def gradient(shards: Location, job: list[str]) -> Tensor:
-    opened, task, model, loader = open_job(shards, *job, "model.layers=1", "model.dropout=0")
+    """Of the last of several batches, so that CUDA graphs are being replayed."""
+    opened, task, model, loader = open_bucket(shards, *job, "model.layers=1", "model.dropout=0")
     accelerate(model.to(DEVICE), opened.train, 1, DEVICE)
-    seed_projections(model, 0)
-    ((batches, _),) = feed(task, loader, model, DEVICE, range(1))
-    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=HAS_GPU):
-        task.loss(model(batches[0]), batches[0]).backward()
+    for step, ((batch,), _) in enumerate(feed(task, loader, model, DEVICE, range(WARM_STEPS))):
+        model.zero_grad()
+        seed_projections(model, step)
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=HAS_GPU):
+            loss = task.loss(model(batch), batch)
+        loss.backward()
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
 def time_steps(shards: Location, job: list[str], steps: int) -> dict[str, float]:
     from pipeline.training.engine import DeepSpeedEngine
 
-    opened, task, model, loader = open_job(shards, *job)
-    shapes = [[] for _ in range(SURVEYED_STEPS)]
-    for step, found in enumerate(shapes):
-        batch = task.collate(loader.rows_at(step)[0], model, bucketed=True)
-        batch.map_tensors(lambda tensor, found=found: found.append(tensor.shape))
-    ((commonest, _),) = Counter(map(tuple, shapes)).most_common(1)
-    chosen = tuple(step for step, found in enumerate(shapes) if tuple(found) == commonest)
-    loader = replace(SomeSteps(**vars(loader)), steps=chosen)
+    opened, task, model, loader = open_bucket(shards, *job)
     engine, rows = DeepSpeedEngine(model, opened.train, 1, DEVICE), 0
     for step, ((batch,), _) in enumerate(
         feed(task, loader, model, DEVICE, range(WARM_STEPS + steps))
@@ -95,7 +106,8 @@ def run_case(options: argparse.Namespace) -> dict[str, Any]:
         error = float((found - expected).norm() / expected.norm())
         torch.compiler.reset()
         figures = time_steps(shards, job + VARIANTS[variant], options.steps)
-    return figures | {"gradient_error": error, "is_right": error < TOLERANCE}
+    is_right = error < TOLERANCE and math.isfinite(figures["gradient_norm"])
+    return figures | {"gradient_error": error, "is_right": is_right}
 
 
 def in_new_process(case: tuple[str, int], deadline: float, *arguments: str) -> dict[str, Any]:

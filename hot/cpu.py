@@ -51,6 +51,7 @@ class _OneDnnLinear(Function):
     def forward(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # With a gap between its rows, oneDNN would take a slow path.
         weight = weight if weight.T.is_contiguous() else weight.contiguous()
+        bias = None if bias is None else bias.contiguous()  # It would ignore the stride.
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
     @staticmethod

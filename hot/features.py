@@ -6,7 +6,6 @@ Shape letters: D channels of a head, M features.
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 FLOOR = 1e-3  # Keeps every attention weight above zero.
@@ -16,7 +15,7 @@ def feature_map(vectors: Tensor, projection: Tensor) -> Tensor:
     """φ: [..., D], Ω [M, D] -> [..., M]."""
     scaled = projection.to(vectors.dtype).T * vectors.shape[-1] ** -0.25
     # relu(x) + FLOOR, in the one tensor that the backward pass keeps.
-    return F.threshold_((vectors @ scaled).add_(FLOOR), FLOOR, FLOOR)
+    return torch.threshold_((vectors @ scaled).add_(FLOOR), FLOOR, FLOOR)
 
 
 def draw_projection(head_width: int, generator: torch.Generator | None = None) -> Tensor:

@@ -40,8 +40,7 @@ class Split:
             raise UserError(f"{folder} has no split {name!r}, only {', '.join(manifest.rows)}")
         local = cache / manifest.fingerprint
         with ThreadPoolExecutor(READING_THREADS) as pool:
-            files = pool.map(lambda s: _local_copy(folder, s, local), manifest.shards_of(name))
-            return cls([pa.ipc.open_file(pa.memory_map(file.path)).read_all() for file in files])
+            return cls([*pool.map(lambda s: _mapped(folder, s, local), manifest.shards_of(name))])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -102,6 +101,16 @@ class _Group:
         if name not in self._columns:
             self._columns[name] = column_of([batch[name] for batch in self.batches])
         return self._columns[name]
+
+
+def _mapped(folder: Location, shard: Shard, cache: Location) -> pa.Table:
+    file = pa.memory_map(_local_copy(folder, shard, cache).path)
+    try:
+        table = pa.ipc.open_file(file).read_all()
+        table.validate(full=True)  # The gather trusts the offsets.
+    except pa.ArrowInvalid as error:
+        raise UserError(f"{folder / shard.file} is not valid Arrow: {error}") from None
+    return table
 
 
 def _local_copy(folder: Location, shard: Shard, cache: Location) -> Location:

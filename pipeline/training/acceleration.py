@@ -21,4 +21,6 @@ def accelerate(
     fuse_attention(model, settings.fused)
     if settings.compile:
         torch._dynamo.config.recompile_limit = MAX_COMPILED_SIZES
+        # As in DeepSpeed. By default, attention's fp32 products would be bf16 on the way back.
+        torch._functorch.config.backward_pass_autocast = "off"
         model.compile(dynamic=False, mode="reduce-overhead" if settings.cuda_graphs else None)

@@ -21,7 +21,7 @@ def feed(
 ) -> Iterator[Fed]:
     """`steps` count from 0. An error in a batch is raised when its step comes."""
     copies = torch.cuda.Stream(device) if device.type == "cuda" else None
-    compute = copies and torch.cuda.current_stream(device)
+    compute: Any = copies and torch.cuda.current_stream(device)
 
     def copy(tensor: Tensor) -> Tensor:
         copied = tensor.pin_memory().to(device, non_blocking=True)

@@ -210,7 +210,7 @@ def compile_for(capability, dtype):
 def test_it_compiles_for_ampere_and_hopper_once_for_all_batches(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     with triton_process(interpret=False) as call:
-        for capability, dtype in [(80, torch.float32), (90, torch.bfloat16)]:
+        for capability, dtype in [(80, torch.float32), (80, torch.bfloat16), (90, torch.bfloat16)]:
             forward, backward = call(compile_for, capability, dtype)
             for ptx, cubin, shared_bytes in (forward, backward):
                 assert f".target sm_{capability}" in ptx and cubin.startswith(b"\x7fELF")

@@ -10,9 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from preprocess.errors import UserError
 from preprocess.graphs import Graphs, matrix_column
 from preprocess.reader import Split
-from preprocess.shards import encode_shard
+from preprocess.shards import Manifest, Shard, encode_shard
+from preprocess.storage import Location, checksum
 
 
 def shard(rows, seed=0, largest_id=200):
@@ -107,3 +109,13 @@ def test_mapped_shards_are_not_copied(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak + pa.total_allocated_bytes() - before < 2 * len(split)
+
+
+def test_a_shard_whose_offsets_lead_outside_it_is_refused(tmp_path):
+    right, wrong = (np.array([0, 3, end, 81], np.int32).tobytes() for end in (80, 3000))
+    data = encode_shard(pa.table({"nodes": [[1] * 3, [2] * 77, [3]]})).replace(right, wrong)
+    (tmp_path / "a.arrow").write_bytes(data)
+    listed = Shard.model_construct(file="a.arrow", split="train", rows=3, sha256=checksum(data))
+    manifest = Manifest.model_construct(fingerprint="f", shards=[listed])
+    with pytest.raises(UserError, match=r"a\.arrow is not valid Arrow"):
+        Split.open(Location.of(tmp_path), manifest, "train", Location.of(tmp_path))
