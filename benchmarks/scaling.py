@@ -2,10 +2,8 @@
 
 A step starts from `x`, `edge_index` and `edge_attr`. It checks and packs them, builds every index,
 and runs the layer forward and backward. Time is the CPU time of one thread, user and system.
-Memory is the peak of the bytes that torch allocates in a step.
-
-glibc hands every freed block of 32 MiB or more back to the system, so a large step spends most of
-its time in page faults. `MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=-1` makes it keep them.
+Memory is the peak of the bytes that torch allocates in a step. As in a training worker, the
+allocator keeps freed memory.
 """
 
 import argparse
@@ -22,6 +20,7 @@ import torch
 from torch import Tensor
 
 from hot import EncoderLayer, SparseTensor
+from pipeline.training.memory import keep_freed_memory
 
 WIDTH, ATTENTION_WIDTH, HEADS = 64, 16, 2  # The layer of the job pcqm4m-tiny.
 NODES = {"kernel": [1_000, 10_000, 100_000], "softmax": [1_000, 3_000, 10_000]}
@@ -165,6 +164,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    keep_freed_memory()
 
     points = []
     for attention in NODES:
