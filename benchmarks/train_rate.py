@@ -1,51 +1,62 @@
 """Molecules a second of `hot train` on one and two workers, beside the bare model; a thread each.
 
 The bare model runs forward, backward and AdamW on batches that are ready. `hot train` has the same
-global batch, and its rate is the one that it logs. Each figure is a median over windows of steps.
+batches, those of the job, and its rate is the one that it logs. Two bare models at once, each on
+half of every batch and with no exchange, show what this machine's cores leave for two workers.
+Each figure is a median over windows of steps, without the first.
 """
 
 import argparse
 import json
+import multiprocessing
 import statistics
-import subprocess
-import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from commands import run_hot
 from mlflow import MlflowClient
 from molecules import open_job, show
 
 from pipeline.training.memory import keep_freed_memory
+from pipeline.training.ranks import Ranks
 from preprocess.storage import Location
 
-HOT = str(Path(sys.executable).with_name("hot"))
-WINDOWS = 8
-# The steps of a window, and the job.
-JOBS = {
-    "small": (2, ["pcqm4m-small", "train.batch_size=128"]),
-    "tiny": (20, ["pcqm4m-tiny"]),
-}
+# The steps of a window, and the windows.
+JOBS = {"pcqm4m-small": (1, 4), "pcqm4m-tiny": (20, 8)}
 
 
 def hot(*arguments: str) -> dict[str, str]:
-    return json.loads(subprocess.check_output([HOT, *arguments, "--json"]))
+    return json.loads(run_hot(*arguments, "--json").output)
 
 
-def bare_rate(shards: str, job: list[str], window: int) -> float:
-    _, task, model, loader = open_job(Location.of(shards), *job)
-    batches = [task.collate(loader.rows_at(step)[0], model) for step in range(WINDOWS * window)]
+def rate_of_share(shards: str, job: list[str], ranks: Ranks) -> float:
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    opened, task, model, loader = open_job(Location.of(shards), *job)
+    shares = map(replace(loader, ranks=ranks).rows_at, range(opened.train.steps))
+    steps = [[task.collate(rows, model) for rows in share] for share in shares]
     optimizer, marks, rows = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), [], 0
-    for step, batch in enumerate(batches, 1):
-        task.loss(model(batch), batch).backward()
+    for step, batches in enumerate(steps, 1):
+        for batch in batches:
+            task.loss(model(batch), batch).backward()
+            rows += len(batch.rows)
         optimizer.step()
         optimizer.zero_grad()
-        rows += len(batch.rows)
-        if step % window == 0:
+        if step % opened.train.log_every == 0:
             marks.append((rows, time.perf_counter()))
     return statistics.median((b[0] - a[0]) / (b[1] - a[1]) for a, b in pairwise(marks))
+
+
+def bare_rate(shards: str, job: list[str], processes: int) -> float:
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        ranks = [Ranks(rank, processes) for rank in range(processes)]
+        rates = [pool.submit(rate_of_share, shards, job, place) for place in ranks]
+        return sum(rate.result() for rate in rates)
 
 
 def logged_rate(job: list[str], workers: int, workdir: str) -> float:
@@ -61,18 +72,17 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="PCQM4M")
     parser.add_argument("--json", action="store_true")
     options, figures = parser.parse_args(), {}
-    torch.set_num_threads(1)
-    keep_freed_memory()
-    for name, (window, job) in JOBS.items():
+    for name, (window, windows) in JOBS.items():
         with TemporaryDirectory() as workdir:
             job = [
-                *(*job, f"data.path={options.data}", f"workdir={workdir}", "data.max_rows=8192"),
+                *(name, f"data.path={options.data}", f"workdir={workdir}", "data.max_rows=8192"),
                 *("train.gpu=false", "train.threads=1", "train.validate_every=1000000"),
-                *(f"train.steps={WINDOWS * window}", f"train.log_every={window}"),
+                *(f"train.steps={windows * window}", f"train.log_every={window}"),
             ]
-            bare = bare_rate(hot("preprocess", *job)["shards"], job, window)
-            one, two = (logged_rate(job, workers, workdir) for workers in (1, 2))
-        rates = {"bare": bare, "one_worker": one, "two_workers": two}
+            shards = hot("preprocess", *job)["shards"]
+            bare, one = bare_rate(shards, job, 1), logged_rate(job, 1, workdir)
+            two, two_bare = logged_rate(job, 2, workdir), bare_rate(shards, job, 2)
+        rates = {"bare": bare, "one_worker": one, "two_workers": two, "two_bare": two_bare}
         rates |= {"one_over_bare": one / bare, "two_over_one": two / one}
         figures |= {f"{name}_{key}": round(rate, 2) for key, rate in rates.items()}
     show(figures, options.json)
