@@ -52,8 +52,7 @@ class Cluster:
         # would hide ours. An empty folder hides nothing.
         with chdir(self._empty.name):
             if is_local():
-                cpus = max(usable_cores(), self._min_cpus)
-                ray.init(address="local", include_dashboard=False, num_cpus=cpus)
+                _start_private_ray(max(usable_cores(), self._min_cpus))
             else:
                 ray.init()
         _end_cleanly_on_sigterm()  # Again, since Ray has set a handler of its own.
@@ -69,6 +68,17 @@ class Cluster:
                 signal.signal(signal.SIGTERM, previous)
                 if self.is_connected:
                     sys.modules["ray"].shutdown()
+
+
+def _start_private_ray(cpus: int) -> None:
+    from unittest.mock import patch
+
+    import ray
+
+    # Even without a dashboard or a usage report, Ray starts a server whose only work is to ask
+    # cloud metadata addresses where it is running. No setting turns that off.
+    with patch("ray._private.node.Node.start_api_server"):
+        ray.init(address="local", include_dashboard=False, num_cpus=cpus)
 
 
 def _end_cleanly_on_sigterm() -> Any:

@@ -14,8 +14,9 @@ from pipeline.settings import TrainSettings
 from pipeline.training.acceleration import accelerate
 from pipeline.training.state import Snapshot
 
-# Otherwise the first use on a CPU compiles an extension, which takes a minute and a compiler.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# We use none of DeepSpeed's extensions. It would run a compiler to see which it can build, and on
+# a CPU spend a minute building one.
+deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 
 
 class DeepSpeedEngine:
