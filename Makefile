@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 TORCH := $(shell grep '^torch==' constraints.txt)
 
 SERVERS := etcd=3.4.16 kubernetes-client=1.34.3 kubernetes-server=1.34.3 postgresql=17.10
@@ -12,10 +13,10 @@ run: install
 	$(BIN)/hot run quickstart
 
 test: install
-	$(BIN)/pytest -m "not cluster"
+	$(PYTEST) -m "not cluster"
 
 test-cluster: install
-	$(BIN)/pytest -m cluster
+	$(PYTEST) -m cluster --durations 10
 
 lint: install
 	$(BIN)/ruff check .

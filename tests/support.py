@@ -106,11 +106,11 @@ def hot_json(*arguments, **options):
     return json.loads(hot(*arguments, "--json", **options).stdout)
 
 
-def wait_for(condition, seconds=240):
+def wait_for(condition, seconds=360, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 

@@ -1,11 +1,14 @@
 import pytest
 
 from tests.cluster.lab import Lab
+from tests.support import small_run
 
 
 @pytest.fixture(scope="package")
 def running_lab(pcqm, tmp_path_factory):
+    small_run(pcqm, prepared := tmp_path_factory.mktemp("prepared"))
     with Lab(tmp_path_factory.mktemp("lab")) as lab:
+        lab.shards = prepared / "shards"
         lab.s3.upload(pcqm, "pcqm")
         lab.start_head()
         yield lab

@@ -38,7 +38,7 @@ class Followed:
         return self._log.read_text()
 
     def until(self, condition):
-        wait_for(lambda: condition() or self.process.poll() is not None)
+        wait_for(lambda: condition() or self.process.poll() is not None, pause=0.5)
         assert condition(), self.log
 
     def until_said(self, words, times=1):
@@ -56,6 +56,8 @@ class Followed:
 
 @contextmanager
 def following(lab, name, *overrides):
+    """The job finds its shards ready, which spares the test a start of Ray Data."""
+    lab.s3.upload(lab.shards, f"{name}/shards")
     log = lab.folder / f"{name}.log"
     arguments = [*settings(lab, name, *overrides), "--address", lab.address, "--wait", "--json"]
     with (

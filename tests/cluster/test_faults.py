@@ -1,5 +1,6 @@
 """Nodes, servers and whole clusters that go away."""
 
+import re
 import subprocess
 import time
 
@@ -38,60 +39,45 @@ def plain(pcqm, tmp_path_factory):
     return train_plainly(small_run(pcqm, tmp_path_factory.mktemp("plain"), *GENTLE))[2]
 
 
-def assert_same_batches(lab, name, report, plain):
-    losses = assert_one_whole_run(registry(lab), name, report, EVERY_STEP)
-    assert losses == pytest.approx({s: m["loss"] for s, m in plain.records.items()}, abs=1e-3)
-    assert_close(last_weights(lab, name), plain.checkpoints[STEPS].weights, atol=5e-4, rtol=0)
+def give_notice(lab, node):
+    (raylet,) = node.processes("raylet/raylet ")
+    (node_id,) = [word for word in raylet.cmdline() if word.startswith("--node_id=")]
+    drain = ["ray", "drain-node", f"--address={lab.head.address}:6379"]
+    why = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot"]
+    subprocess.run([*node.enter(), *drain, node_id.replace("_", "-"), *why], check=True)
 
 
-@pytest.mark.parametrize("stage", range(4))
-def test_a_node_is_lost_and_another_comes(lab, plain, stage):
-    name, nodes = f"elastic{stage}", [lab.add_node(), lab.add_node()]
-    with following(lab, name, *GENTLE, "train.workers=1-2", f"train.zero_stage={stage}") as job:
+def test_a_node_is_lost_another_comes_and_one_is_preempted(lab, plain):
+    """Under ZeRO 3, where a node takes weights with it. test_engine.py resizes every stage."""
+    lost, lasting = lab.add_node(), lab.add_node()
+    with following(lab, "elastic", *GENTLE, "train.workers=1-2", "train.zero_stage=3") as job:
         job.until_new_checkpoint()
-        nodes.pop(stage % 2).kill()
+        lost.kill()
         job.until_said("Resuming from")
-        with paused(nodes):
+        with paused([lasting]):
             assert "Starting 1 CPU worker" in job.log
-            lab.add_node()
+            newcomer = lab.add_node()
             job.until_said("room for 1 more")
-        report = job.report()
-    assert job.log.count("Starting 2 CPU worker") == 2
-    assert_same_batches(lab, name, report, plain)
-
-
-def test_a_notice_of_preemption_gives_a_checkpoint(lab, plain):
-    leaving, _ = nodes = [lab.add_node(), lab.add_node()]
-    rarely = ["train.checkpoint_every=1000", "train.max_restarts=0"]
-    with following(lab, "notice", *GENTLE, *rarely, "train.workers=1-2") as job:
-        job.until_said("Training:")
-        with paused(nodes):
-            (raylet,) = leaving.processes("raylet/raylet ")
-            (node_id,) = [word for word in raylet.cmdline() if word.startswith("--node_id=")]
-            drain = ["ray", "drain-node", f"--address={lab.head.address}:6379"]
-            why = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot"]
-            subprocess.run([*leaving.enter(), *drain, node_id.replace("_", "-"), *why], check=True)
+        job.until_said("Resuming from", times=2)
+        with paused([lasting, newcomer]):
+            give_notice(lab, newcomer)
             job.until_said("about to be pre-empted")
         report = job.report()
-    assert report["resumed_from_step"] > 0 and "Starting 1 CPU worker" in job.log
-    assert_same_batches(lab, "notice", report, plain)
+    assert re.findall(r"Starting (\d) CPU worker", job.log) == ["2", "1", "2", "1"]
+    assert job.log.count("The workers failed") == 1
+    _, before_notice, after_notice = re.findall(r"Resuming from.*", job.log)
+    assert before_notice != after_notice
+    losses = assert_one_whole_run(registry(lab), "elastic", report, EVERY_STEP)
+    assert losses == pytest.approx({s: m["loss"] for s, m in plain.records.items()}, abs=1e-3)
+    assert_close(last_weights(lab, "elastic"), plain.checkpoints[STEPS].weights, atol=5e-4, rtol=0)
 
 
-def test_s3_and_mlflow_are_away_for_a_minute(lab, unbroken):
+def test_the_servers_are_away_for_a_minute_and_then_the_cluster_is_deleted(lab, unbroken):
     lab.add_node(), lab.add_node()
-    with following(lab, "outage", *DROPOUT, "train.max_restarts=0") as job:
+    with following(lab, "deleted", *DROPOUT, "train.max_restarts=0") as job:
         job.until_new_checkpoint()
         with lab.servers_away():
             time.sleep(60)
-        assert newest_step(lab, "outage") < STEPS
-        report = job.report()
-    assert_one_whole_run(registry(lab), "outage", report, EVERY_STEP)
-    assert_close(last_weights(lab, "outage"), unbroken, atol=0, rtol=0)
-
-
-def test_a_new_cluster_resumes_what_a_deleted_one_began(lab, unbroken):
-    lab.add_node(), lab.add_node()
-    with following(lab, "deleted", *DROPOUT) as job:
         job.until_new_checkpoint()
         lab.delete_cluster()
     reached = newest_step(lab, "deleted")

@@ -90,7 +90,7 @@ def test_a_cluster_at_zero_is_waited_for_and_its_gpus_are_chosen(lab):
 def test_a_damaged_shard_is_named_and_mended(lab):
     lab.add_node()
     job = settings(lab, "damaged", "train.workers=1")
-    submit(lab, *job, "--preprocess", "--wait")
+    lab.s3.upload(lab.shards, "damaged/shards")
     (key,) = [key for key in lab.s3.keys("damaged/") if key.endswith("train-00001.arrow")]
     whole = lab.s3.read(key)
     lab.s3.write(key, whole[::-1])
@@ -103,12 +103,13 @@ def test_the_printed_commands_work_and_stop_leaves_a_checkpoint(lab):
     lab.add_node()
     endless = ["train.workers=1", "train.steps=1000000", "train.validate_every=1000000"]
     job = settings(lab, "stop", *endless, "train.checkpoint_every=1000000")
+    lab.s3.upload(lab.shards, "stop/shards")
     status, _, stop = json.loads(submit(lab, *job).stdout)["commands"]
 
     def shell(command):
         return subprocess.check_output(command, shell=True, env=lab.environment, text=True)
 
-    wait_for(lambda: any("/metrics/" in key for key in lab.s3.keys("stop/runs")))
+    wait_for(lambda: any("/metrics/" in key for key in lab.s3.keys("stop/runs")), pause=0.5)
     assert "RUNNING" in shell(status)
     assert "already training" in submit(lab, *job, "--wait", status=2).stderr
     shell(stop)
@@ -119,5 +120,6 @@ def test_the_printed_commands_work_and_stop_leaves_a_checkpoint(lab):
                 "/drivers/" in key and not key.endswith("/") for key in lab.s3.keys("stop/")
             )
         ),
-        seconds=60,
+        seconds=120,
+        pause=0.5,
     )

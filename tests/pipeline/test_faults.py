@@ -43,6 +43,12 @@ def unbroken(pcqm, tmp_path_factory):
     return last_weights(workdir)
 
 
+def prepared(pcqm, workdir, *overrides):
+    """The command's arguments, with its shards written."""
+    small_run(pcqm, workdir, *overrides)
+    return small_settings(pcqm, workdir, *overrides)
+
+
 def last_weights(workdir):
     (file,) = workdir.glob(f"runs/*/checkpoints/step-*0{STEPS}/weights.safetensors")
     return load_file(file)
@@ -91,7 +97,7 @@ def assert_nothing_lost(workdir, report, unbroken):
 
 
 def test_the_same_command_resumes_whatever_ended_it(pcqm, tmp_path, unbroken):
-    arguments = small_settings(pcqm, tmp_path, *SETTINGS)
+    arguments = prepared(pcqm, tmp_path, *SETTINGS)
     for send, number in [
         (os.killpg, signal.SIGINT),  # as Ctrl-C does
         (os.kill, signal.SIGTERM),
@@ -108,7 +114,7 @@ def test_the_same_command_resumes_whatever_ended_it(pcqm, tmp_path, unbroken):
 
 
 def test_a_killed_worker_is_replaced(pcqm, tmp_path, unbroken):
-    arguments = small_settings(pcqm, tmp_path, *SETTINGS)
+    arguments = prepared(pcqm, tmp_path, *SETTINGS)
     with training(tmp_path, *arguments) as driver:
         family = driver.children(recursive=True)
         next(p for p in family if "RayTrainWorker" in command_of(p)).kill()
@@ -119,7 +125,7 @@ def test_a_killed_worker_is_replaced(pcqm, tmp_path, unbroken):
 
 
 def test_the_same_run_is_refused_and_another_seed_runs_beside_it(pcqm, tmp_path):
-    arguments = small_settings(pcqm, tmp_path, "train.workers=1", "train.steps=1000000")
+    arguments = prepared(pcqm, tmp_path, "train.workers=1", "train.steps=1000000")
     with training(tmp_path, *arguments) as driver:
         assert "already training" in hot("run", *arguments, status=2).stderr
         assert hot_json("run", *arguments, "seed=1", "train.steps=2")["model_uri"]
@@ -131,7 +137,7 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_is_whole(pcqm, tmp_path, u
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", tmp_path]).returncode:
         unavailable("needs the right to mount a small disk")
     try:
-        arguments = small_settings(pcqm, tmp_path, *SETTINGS)
+        arguments = prepared(pcqm, tmp_path, *SETTINGS)
         with training(tmp_path, *arguments, stderr=subprocess.PIPE) as driver:
             with (tmp_path / "ballast").open("wb", buffering=0) as ballast:
                 while driver.poll() is None:  # Pruning frees some room.
@@ -150,7 +156,7 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_is_whole(pcqm, tmp_path, u
 
 
 def test_a_loss_that_is_not_finite_ends_the_run_with_a_message(pcqm, tmp_path):
-    settings = small_settings(pcqm, tmp_path, "train.rate=1e30", "train.checkpoint_every=1")
+    settings = prepared(pcqm, tmp_path, "train.rate=1e30", "train.checkpoint_every=1")
     stderr = hot("run", *settings, status=1).stderr
     kept = max(tmp_path.glob("runs/*/checkpoints/*"))
     assert "not finite" in stderr and str(kept) in stderr and "Resuming" not in stderr

@@ -24,11 +24,26 @@ print(model.predict(pandas.DataFrame({"smiles": sys.argv[2:]}))["prediction"].to
 """
 
 
+@pytest.fixture(autouse=True)
+def compile_on_import(monkeypatch):
+    """Compiling every installed file would take longer than the install itself."""
+    monkeypatch.setenv("PIP_COMPILE", "0")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+
+
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    """Empty at first. Its dependencies stay from one install of the project to the next."""
+    yield (folder := tmp_path_factory.mktemp("venv"))
+    shutil.rmtree(folder)
+
+
 def install(venv, *what):
     make = ["make", "torch", f"VENV={venv}", f"PYTHON={sys.executable}"]
     subprocess.run(make, cwd=ROOT, check=True)
-    pip = [venv / "bin/python", "-m", "pip", "install", "--quiet"]
-    subprocess.run([*pip, "--constraint", ROOT / "constraints.txt", *what], check=True)
+    pip = [venv / "bin/python", "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "uninstall", "--yes", "higher-order-transformers"], check=True)
+    subprocess.run([*pip, "install", "--constraint", ROOT / "constraints.txt", *what], check=True)
     return venv / "bin"
 
 
@@ -43,19 +58,19 @@ def assert_beats_the_median(report):
     assert report["metrics"]["valid_mae"] < 0.4 * np.abs(valid - np.median(train)).mean()
 
 
-def test_a_wheel_runs_on_loopback_alone_and_its_model_needs_no_install(tmp_path):
+def test_a_wheel_runs_on_loopback_alone_and_its_model_needs_no_install(venv, tmp_path):
     if not shutil.which("strace") or subprocess.run([*OWN_NETWORK, "true"]).returncode:
         unavailable("needs strace, and the right to make a network namespace")
     build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, ROOT]
     subprocess.run(build, check=True)
-    programs = install(tmp_path / "venv", *tmp_path.glob("*.whl"))
+    programs = install(venv, *tmp_path.glob("*.whl"))
     calls = "trace=connect,bind,sendto,sendmsg,sendmmsg,execve"
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", calls, "-o", "trace"]
 
     program = [*OWN_NETWORK, *strace, programs / "hot"]
-    report = hot_json("run", "quickstart", program=program, cwd=tmp_path)
+    briefly = ["data.max_rows=128", "train.epochs=1"]  # The trace slows every step.
+    report = hot_json("run", "quickstart", *briefly, program=program, cwd=tmp_path)
 
-    assert_beats_the_median(report)
     trace = (tmp_path / "trace").read_text()
     attempts = [line for line in trace.splitlines() if " bind(" not in line]
     addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', "\n".join(attempts)))
@@ -65,7 +80,6 @@ def test_a_wheel_runs_on_loopback_alone_and_its_model_needs_no_install(tmp_path)
     hot_json(
         "models", "pull", report["model_uri"], "pulled", program=[programs / "hot"], cwd=tmp_path
     )
-    shutil.rmtree(tmp_path / "venv")
     shutil.rmtree(report["shards"])
     python = install(tmp_path / "venv", "-r", tmp_path / "pulled/requirements.txt") / "python"
     smiles = [example["smiles"] for example in report["examples"]]
@@ -76,7 +90,6 @@ def test_a_wheel_runs_on_loopback_alone_and_its_model_needs_no_install(tmp_path)
     shutil.rmtree(tmp_path / "venv")
 
 
-def test_an_install_from_git_runs(tmp_path):
-    programs = install(tmp_path / "venv", f"git+{ROOT.as_uri()}")
+def test_an_install_from_git_runs_the_whole_quickstart(venv, tmp_path):
+    programs = install(venv, f"git+{ROOT.as_uri()}")
     assert_beats_the_median(hot_json("run", "quickstart", program=[programs / "hot"], cwd=tmp_path))
-    shutil.rmtree(tmp_path / "venv")
