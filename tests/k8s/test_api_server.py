@@ -96,8 +96,8 @@ def test_a_template_means_what_it_would_to_kubectl(kubectl):
     text = TEAM_TEMPLATE.read_text(encoding="utf-8").replace("generateName: chemistry-", "name: a")
     [direct] = kubectl.admit(text + unquoted)
     [filled] = kubectl.admit(manifest_text("train.workers=4", template=(text + unquoted).encode()))
-    added = workers(filled)["template"]["spec"]["containers"][0].pop("env")
-    assert [variable["name"] for variable in added] == ["RAY_JOB_STOP_WAIT_TIME_S"]
+    added = workers(filled)["template"]["spec"]["containers"][0]["env"].pop()
+    assert added["name"] == "RAY_JOB_STOP_WAIT_TIME_S"
     assert workers(filled)["template"] == workers(direct)["template"]
     assert workers(filled)["template"]["spec"]["volumes"][0]["secret"]["defaultMode"] == 0o440
     assert filled["metadata"]["namespace"] == "chemistry"
