@@ -1,10 +1,11 @@
 """Progress for the user on standard error, while the libraries' chatter goes to a log file."""
 
+import io
 import os
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,8 +22,7 @@ class Console:
         self.stream.flush()
 
     def log_error(self, error: BaseException) -> None:
-        with suppress(OSError):  # The disk may be full.
-            traceback.print_exception(error)
+        traceback.print_exception(error)
 
     def bar(self, label: str, total: int | None, unit: str, **options: Any) -> Any:
         # A job's log gets a new line now and then; a terminal gets a moving bar.
@@ -40,6 +40,21 @@ class Console:
         )
 
 
+class _Chatter(io.FileIO):
+    """On a full disk, a library's failed print must not replace the error that names the file."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+    @classmethod
+    def text(cls, descriptor: int) -> TextIO:
+        raw = cls(descriptor, "w", closefd=False)
+        return io.TextIOWrapper(raw, errors="backslashreplace", write_through=True)
+
+
 @contextmanager
 def chatter_to(log: Path) -> Iterator[Console]:
     """Moves the descriptors themselves, since C++ code and child processes write to them too."""
@@ -49,10 +64,12 @@ def chatter_to(log: Path) -> Iterator[Console]:
     _point_output_at(log)
     console = Console(os.fdopen(saved[2], "w", closefd=False, errors="backslashreplace"), log)
     try:
-        yield console
-    except Exception as error:
-        console.log_error(error)
-        raise
+        with redirect_stdout(_Chatter.text(1)), redirect_stderr(_Chatter.text(2)):
+            try:
+                yield console
+            except Exception as error:
+                console.log_error(error)
+                raise
     finally:
         try:
             _flush()

@@ -73,6 +73,10 @@ def command_of(process):
     return ""
 
 
+def workers_of(driver):
+    return [p for p in driver.children(recursive=True) if "RayTrainWorker" in command_of(p)]
+
+
 @contextmanager
 def training(workdir, *arguments, **options):
     """The command once it has written a new checkpoint. Nothing of it may outlive the block."""
@@ -116,9 +120,9 @@ def test_the_same_command_resumes_whatever_ended_it(pcqm, tmp_path, unbroken):
 def test_a_killed_worker_is_replaced(pcqm, tmp_path, unbroken):
     arguments = prepared(pcqm, tmp_path, *SETTINGS)
     with training(tmp_path, *arguments) as driver:
-        family = driver.children(recursive=True)
-        next(p for p in family if "RayTrainWorker" in command_of(p)).kill()
-        wait_for(lambda: not any("RayTrainWorker" in command_of(p) for p in family))
+        workers = workers_of(driver)
+        workers[0].kill()
+        wait_for(lambda: not any(map(is_alive, workers)))
         report = json.loads(driver.communicate()[0])
     assert report["resumed_from_step"] > 0
     assert_nothing_lost(tmp_path, report, unbroken)
@@ -127,8 +131,11 @@ def test_a_killed_worker_is_replaced(pcqm, tmp_path, unbroken):
 def test_the_same_run_is_refused_and_another_seed_runs_beside_it(pcqm, tmp_path):
     arguments = prepared(pcqm, tmp_path, "train.workers=1", "train.steps=1000000")
     with training(tmp_path, *arguments) as driver:
+        (worker,) = workers_of(driver)
+        worker.suspend()  # It would take a core from the others.
         assert "already training" in hot("run", *arguments, status=2).stderr
         assert hot_json("run", *arguments, "seed=1", "train.steps=2")["model_uri"]
+        worker.resume()
         driver.terminate()
         assert driver.wait() == 128 + signal.SIGTERM
 

@@ -1,0 +1,16 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from pipeline.console import chatter_to
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_chatter_on_a_full_disk_does_not_replace_the_error():
+    with pytest.raises(KeyError), chatter_to(Path("/dev/full")):
+        try:
+            raise KeyError
+        finally:
+            print("goodbye", flush=True)
+            print("goodbye", file=sys.stderr, flush=True)
