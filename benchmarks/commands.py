@@ -1,11 +1,13 @@
 """Runs the `hot` command as a user would, and measures it from outside."""
 
+import json
 import subprocess
 import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -34,3 +36,24 @@ def run_hot(*arguments: str | Path) -> Finished:
     if command.returncode:
         raise SystemExit(f"hot {arguments[0]} ended with status {command.returncode}")
     return Finished(output, time.monotonic() - start, peak // MIB)
+
+
+def run_with_children(*arguments: str) -> dict[str, Any]:
+    """The report, with the time and the peak memory of all its processes.
+
+    Memory is the proportional set size, so that shared pages count once.
+    """
+    start, peak, driver_peak = time.monotonic(), 0, 0
+    with psutil.Popen([HOT, *arguments, "--json"], stdout=subprocess.PIPE) as driver:
+        while driver.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                family = [driver, *driver.children(recursive=True)]
+                sizes = [process.memory_full_info().pss for process in family]
+                peak, driver_peak = max(peak, sum(sizes)), max(driver_peak, sizes[0])
+            time.sleep(1)
+        report = json.load(driver.stdout)
+    return report | {
+        "seconds": round(time.monotonic() - start),
+        "peak_mib": peak // MIB,
+        "driver_peak_mib": driver_peak // MIB,
+    }

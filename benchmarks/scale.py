@@ -7,14 +7,12 @@ import json
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import psutil
 import typer
-from commands import HOT, MIB
+from commands import run_with_children
 from tables import make_table
 
 from pipeline.job_files import load_job
@@ -26,25 +24,6 @@ from preprocess.shards import Manifest
 from preprocess.storage import Location
 
 SIMULATED_WORKERS = 64
-
-
-def preprocess(settings: list[str]) -> dict[str, Any]:
-    """Memory is the proportional set size, so that shared pages count once."""
-    start, peak, driver_peak = time.monotonic(), 0, 0
-    with psutil.Popen([HOT, "preprocess", *settings, "--json"], stdout=subprocess.PIPE) as driver:
-        while driver.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                family = [driver, *driver.children(recursive=True)]
-                sizes = [process.memory_full_info().pss for process in family]
-                peak, driver_peak = max(peak, sum(sizes)), max(driver_peak, sizes[0])
-            time.sleep(1)
-        report = json.load(driver.stdout)
-    return {
-        "shards": report["shards"],
-        "seconds": round(time.monotonic() - start),
-        "peak_mib": peak // MIB,
-        "driver_peak_mib": driver_peak // MIB,
-    }
 
 
 def first_step(settings: list[str], shards: str, step: int) -> dict[str, float]:
@@ -84,7 +63,10 @@ def main(
             *("pcqm4m-tiny", f"data.path={data}", f"workdir={folder}", "train.workers=1"),
             *("data.max_rows=null", "data.shard_rows=32768"),
         ]
-        result = {"rows": size, "preprocess": (written := preprocess(settings))}
+        result = {
+            "rows": size,
+            "preprocess": (written := run_with_children("preprocess", *settings)),
+        }
         shards = Location.of(written["shards"])
         training = load_job(settings[0], settings[1:]).train
         deep = int(0.9 * training.steps_per_epoch(Manifest.read(shards).rows["train"]))

@@ -63,9 +63,8 @@ def checked_tuples(index: Tensor, arity: int, batch: Tensor) -> Tensor:
 
 def checked_members(hyperedges: HyperedgeList, ptr: Tensor | None, batch: Tensor) -> Members:
     """From lists of node ids, from [A, T], or from [M] with the offsets `ptr` [T + 1]."""
-    nodes, sizes = (part.to(batch.device) for part in _flatten(hyperedges, ptr))
-    hyperedge = torch.repeat_interleave(sizes)
-    members = Members(nodes, hyperedge, sizes, tuple(sizes.unique().tolist()))
+    members = Members.of(*(part.to(batch.device) for part in _flatten(hyperedges, ptr)))
+    nodes, hyperedge, sizes, _ = members
 
     def name(member: int) -> str:
         return hyperedge_name(members, int(hyperedge[member]))

@@ -119,6 +119,11 @@ class Structure:
     def with_hyperedges(self, hyperedges: HyperedgeList, ptr: Tensor | None = None) -> Self:
         """Asks a 1→k layer for these: lists of node ids, [size, T], or flat with offsets `ptr`."""
         members = checked_members(hyperedges, ptr, self._given_batch)
+        return self.with_members(members.nodes, members.sizes)
+
+    def with_members(self, nodes: Tensor, sizes: Tensor) -> Self:
+        """As `with_hyperedges`, and trusts its input: all members end to end, and the sizes."""
+        members = Members.of(nodes, sizes)
         outputs = self.from_tables(self.batch, self.num_graphs, {})
         graph_of = {**outputs.graph_of, HYPEREDGE: self.batch[members.at(0)]}
         outputs = replace(outputs, graph_of=graph_of, members=members)

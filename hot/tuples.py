@@ -17,6 +17,10 @@ class Members(NamedTuple):
     sizes: Tensor  # [T]
     distinct_sizes: tuple[int, ...]  # Known on the host, so checking them waits for no device.
 
+    @classmethod
+    def of(cls, nodes: Tensor, sizes: Tensor) -> "Members":
+        return cls(nodes, torch.repeat_interleave(sizes), sizes, tuple(sizes.unique().tolist()))
+
     def at(self, slot: int) -> Tensor:
         """[T] the node at this place of each hyperedge, or -1 if it is shorter."""
         positions = (starts(self.sizes) + slot).clamp_max(len(self.nodes) - 1)

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from torch import nn
 
 from pipeline.console import Console
 from pipeline.model_files import DESCRIPTION, StoredModel
-from pipeline.predictor import Predictor
+from pipeline.predictor import Predictor, as_csv
 from pipeline.settings import Places
+from pipeline.tasks import Task
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.ranks import Ranks
 from pipeline.training.scoring import gather_outputs, split_metrics
@@ -45,16 +47,26 @@ def predict(model: StoredModel, table: Path, output: Path | None, console: Conso
         bar.update(done)
 
     with console.bar("Predicting", None, "row", delay=2) as bar:
-        pieces = Predictor(model).predict_csv(table, console.say, on_rows)
-        if output is None:
-            sys.stdout.buffer.writelines(pieces)
-            sys.stdout.flush()
-        else:
-            write_then_rename(output, compressed_as_named(output, pieces))
+        _write(Predictor(model).predict_csv(table, console.say, on_rows), output)
     if failed := counts["failed"]:
         total = counts.total()
         console.say(f"{failed:,} of {total:,} rows have no prediction; see the column `error`.")
     return {"output": str(output), "rows": {"predicted": counts["predicted"]}, "rejected": failed}
+
+
+def export_embeddings(model: StoredModel, output: Path | None) -> dict[str, Any]:
+    columns = model.task.embeddings(model.build())
+    rows = list(zip(*columns.values(), strict=True))
+    _write(iter([as_csv([columns, *rows])]), output)
+    return {"output": str(output), "rows": {"nodes": len(rows)}}
+
+
+def _write(pieces: Iterator[bytes], output: Path | None) -> None:
+    if output is None:
+        sys.stdout.buffer.writelines(pieces)
+        sys.stdout.flush()
+    else:
+        write_then_rename(output, compressed_as_named(output, pieces))
 
 
 def evaluate(
@@ -68,7 +80,7 @@ def evaluate(
             raise UserError(f"the model's shards are not at {data}; name the data to evaluate on")
     parts, rows = [], 0
     with console.bar("Evaluating", None, "row", delay=2) as bar:
-        for converted in _labelled(stored, data, split, places):
+        for converted in _labelled(task, model, data, split, places):
             for note in converted.rejected:
                 console.say(f"Row {note.row} was rejected: {note.reason}")
             rejected += len(converted.rejected)
@@ -84,13 +96,15 @@ def evaluate(
     return {"rows": {split: rows}, "rejected": rejected, "metrics": metrics}
 
 
-def _labelled(stored: StoredModel, data: str, split: str, places: Places) -> Iterator[Converted]:
+def _labelled(
+    task: Task[Any], model: nn.Module, data: str, split: str, places: Places
+) -> Iterator[Converted]:
     folder = Location.of(data)
     if not (folder.is_folder() and (folder / MANIFEST).is_file()):
-        return stored.task.labelled_rows(data, split)
+        return task.labelled_rows(data, split, model)
     manifest = Manifest.read(folder)
     tables = Split.open(folder, manifest, split, Location.of(places.local / "cache")).tables
-    return (stored.task.adapt_rows(table, manifest) for table in tables)
+    return (task.adapt_rows(table, manifest) for table in tables)
 
 
 def _read_folder(folder: Location, name: str) -> StoredModel:

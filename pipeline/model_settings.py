@@ -7,6 +7,16 @@ from pydantic import Field, model_validator
 from preprocess.settings import Settings
 
 
+class HyperedgeSettings(Settings):
+    scaling: Literal["row", "column"] = "row"
+    input_dropout: float = Field(default=0.25, ge=0, lt=1)
+    hide_batch: bool = True
+    evidence: bool = True
+    identity_path: bool = True
+    scoring_layers: int = Field(default=2, ge=1, le=64)
+    reconstruction: float = Field(default=0.0, ge=0)
+
+
 class ModelSettings(Settings):
     kind: Literal["encoder", "mlp", "laplacian"] = "encoder"
     attention: Literal["kernel", "softmax"] = "kernel"
@@ -19,6 +29,7 @@ class ModelSettings(Settings):
     readout_heads: int = Field(default=8, ge=1)
     eigenvectors: int = Field(default=8, ge=1, le=256)
     dropout: float = Field(default=0.1, ge=0, lt=1)
+    hyperedges: HyperedgeSettings = HyperedgeSettings()
 
     @model_validator(mode="after")
     def _heads_divide_widths(self) -> Self:

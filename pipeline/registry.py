@@ -17,8 +17,8 @@ from preprocess.storage import Location
 if TYPE_CHECKING:
     from pipeline.model_files import StoredModel
 
-# What prediction imports. MLflow adds itself.
-REQUIREMENTS = ["numpy", "ogb", "pandas", "pyarrow", "pydantic", "rdkit", "safetensors", "torch"]
+# What prediction imports for every task. MLflow adds itself.
+REQUIREMENTS = ["numpy", "pandas", "pyarrow", "pydantic", "safetensors", "torch"]
 METRIC_TAG, WEIGHTS_TAG = "metrics.", "weights_sha256"
 _CODE_ROOT = Path(__file__).parents[1]
 _CARRIED_CODE = [
@@ -119,7 +119,7 @@ def _log_model(model: "StoredModel", run_id: str) -> Any:
     from mlflow.types import ColSpec, Schema
 
     task, kinds = model.task, {float: "double", str: "string"}
-    inputs = [ColSpec("string", name) for name in task.input_columns]
+    inputs = [ColSpec("string", name) for name in task.fixed_columns]
     outputs = [ColSpec(kinds[k], name, required=False) for name, k in task.output_columns.items()]
     with TemporaryDirectory() as scratch, mlflow.start_run(run_id):
         model.write(Location.of(scratch) / "model")
@@ -131,10 +131,12 @@ def _log_model(model: "StoredModel", run_id: str) -> Any:
             name="model",
             python_model=str(Path(__file__).with_name("pyfunc_model.py")),
             artifacts={name: str(Path(scratch, name)) for name in ("model", "code")},
-            signature=mlflow.models.ModelSignature(Schema([*inputs]), Schema([*inputs, *outputs])),
+            signature=mlflow.models.ModelSignature(
+                Schema([*inputs]) if inputs else None, Schema([*inputs, *outputs])
+            ),
             # No index serves a local version such as `+cpu`.
             pip_requirements=[
                 f"{package}=={metadata.version(package).partition('+')[0]}"
-                for package in REQUIREMENTS
+                for package in sorted([*REQUIREMENTS, *task.requirements])
             ],
         )

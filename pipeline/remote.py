@@ -48,15 +48,16 @@ def _require_lasting_data(job: Job) -> None:
             "set storage=s3://BUCKET/PREFIX, or file:///PATH for a volume that every node mounts"
         )
     data = job.data
-    if data.source == "pcqm4m" and not data.path:
+    if data.source != "nci" and not data.path:
         raise UserError("set data.path to where the cluster finds the data, such as s3://…")
-    path = data.path or "/"
-    if "://" not in path and not PurePosixPath(path).is_absolute() and not data.download:
-        raise UserError(
-            f"data.path={path} is relative to this machine, and no file is sent along; "
-            "give a URI such as s3://…, or an absolute path on the cluster's head"
-        )
-    for key, uri in (("storage", job.storage_uri), ("data.path", path)):
+    paths = {"data.path": data.path or "/", "data.nodes": data.nodes or "/"}
+    for key, path in paths.items():
+        if "://" not in path and not PurePosixPath(path).is_absolute() and not data.download:
+            raise UserError(
+                f"{key}={path} is relative to this machine, and no file is sent along; "
+                "give a URI such as s3://…, or an absolute path on the cluster's head"
+            )
+    for key, uri in {"storage": job.storage_uri, **paths}.items():
         scheme, is_uri, _ = uri.partition("://")
         if is_uri and scheme not in SCHEMES and not scheme.startswith("fsspec+"):
             raise UserError(

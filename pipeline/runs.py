@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.settings import Job
 from preprocess.errors import UserError
+from preprocess.reader import Split
 from preprocess.shards import MANIFEST, Manifest
 from preprocess.storage import Location, fingerprint
 
@@ -64,6 +65,9 @@ class Run:
     @property
     def settings_file(self) -> Location:
         return self.folder / "run.json"
+
+    def open_split(self, name: str) -> Split:
+        return Split.open(self.shards, self.manifest, name, Location.of(self.job.local / "cache"))
 
     def newest_checkpoint(self) -> str | None:
         """By its name alone; only a worker checks that it is whole."""

@@ -9,10 +9,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from pipeline.model_settings import ModelSettings
+from pipeline.model_settings import HyperedgeSettings, ModelSettings
 from preprocess.settings import DataSettings, Settings
 
-TASKS = {"molecules": "pipeline.tasks.molecules:MoleculeRegression"}
+TASKS = {
+    "hyperedges": "pipeline.tasks.hyperedges:HyperedgePrediction",
+    "molecules": "pipeline.tasks.molecules:MoleculeRegression",
+}
 
 # MLflow's own limits, checked here so that they do not end a run after its training.
 ModelName = Annotated[str, Field(pattern=r"^[^/:@\s]([^/:@]*[^/:@\s])?$", max_length=200)]
@@ -26,16 +29,22 @@ class Recipe(Settings):
     steps: int | None = Field(default=None, ge=1)
     epochs: int = Field(default=1, ge=1)
     batch_size: int = Field(default=1024, ge=1)
+    min_batches: int = Field(default=1, ge=1)
     optimizer: Literal["adamw"] = "adamw"
     rate: float = Field(default=2e-4, gt=0)
     warmup: float = Field(default=0.06, ge=0, le=1)
+    decay: bool = True
     weight_decay: float = Field(default=0.0, ge=0)
     clip: float = Field(default=5.0, ge=0)
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     validate_every: int | None = Field(default=None, ge=1)
 
+    def batch_rows(self, rows: int) -> int:
+        """Of a global batch, if the split has this many."""
+        return min(self.batch_size, max(1, rows // self.min_batches))
+
     def steps_per_epoch(self, rows: int) -> int:
-        return math.ceil(rows / self.batch_size)
+        return math.ceil(rows / self.batch_rows(rows))
 
     def total_steps(self, rows: int) -> int:
         return self.steps or self.epochs * self.steps_per_epoch(rows)
@@ -136,6 +145,19 @@ class Job(Places):
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
     examples: list[dict[str, str]] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _suits_the_task(self) -> Self:
+        is_hyperedges, model = self.task == "hyperedges", self.model
+        if is_hyperedges != (self.data.source == "hypergraph"):
+            raise ValueError(f"the task {self.task} cannot use data.source={self.data.source}")
+        if not is_hyperedges and model.hyperedges != HyperedgeSettings():
+            raise ValueError("model.hyperedges is for the task hyperedges")
+        if is_hyperedges and (model.kind == "laplacian" or self.train.compile):
+            raise ValueError("model.kind=laplacian and train.compile are for molecules")
+        if is_hyperedges and model.hyperedges.hide_batch and self.train.min_batches < 2:
+            raise ValueError("model.hyperedges.hide_batch needs a train.min_batches of 2 or more")
+        return self
 
     @model_validator(mode="after")
     def _can_be_accelerated(self) -> Self:

@@ -57,7 +57,8 @@ def run_job(job: Job, *, preprocess: bool, train: bool) -> Report:
 
 
 def shard_report(folder: Location, manifest: Manifest) -> Report:
-    return {"shards": str(folder), "rows": manifest.rows, "rejected": len(manifest.rejected)}
+    report = {"shards": str(folder), "rows": manifest.rows, "rejected": len(manifest.rejected)}
+    return report | manifest.summary.get("counts", {})
 
 
 @contextmanager
@@ -100,6 +101,8 @@ def _preprocess(job: Job, build: ShardBuild, console: Console, cluster: Cluster)
 
 def _tell_of_rows(manifest: Manifest, folder: Location, console: Console) -> None:
     console.say(f"Data: {manifest.description['dataset']}.")
+    for remark in manifest.summary.get("remarks", []):
+        console.say(remark)
     for note in manifest.rejected[:ROWS_SHOWN]:
         console.say(f"Row {note.row} was rejected: {note.reason}")
     if len(manifest.rejected) > ROWS_SHOWN:

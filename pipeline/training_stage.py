@@ -89,9 +89,8 @@ def _predict_examples(job: Job, uri: str) -> list[dict[str, Any]]:
     from pipeline.predictor import Predictor
 
     predictor = Predictor(open_model(uri, job))
-    inputs = {
-        name: [row.get(name) for row in job.examples] for name in predictor.task.input_columns
-    }
+    columns = predictor.columns_in([list(row) for row in job.examples])
+    inputs = {name: [row.get(name, "") for row in job.examples] for name in columns}
     added = predictor.predict_columns(inputs)
     return [
         row | {name: column[i] for name, column in added.items() if column[i] is not None}

@@ -99,6 +99,7 @@ class ShardBuild:
                 for target in self.source.targets
             },
             shards=shards,
+            summary=self.source.summary(),
         )
         (self.folder / PENDING).delete()
         (self.folder / MANIFEST).write_json(manifest.model_dump())

@@ -23,19 +23,19 @@ class Graphs:
     hyperedge_features: Array  # [E, F]
 
     def to_columns(self) -> dict[str, pa.Array]:
-        members = _lists(self.member_counts, pa.array(_narrow(self.members)))
+        members = list_column(self.member_counts, pa.array(narrow(self.members)))
         return {
-            "nodes": _lists(self.node_counts, matrix_column(_narrow(self.nodes))),
-            "hyperedges": _lists(self.hyperedge_counts, members),
-            "hyperedge_features": _lists(
-                self.hyperedge_counts, matrix_column(_narrow(self.hyperedge_features))
+            "nodes": list_column(self.node_counts, matrix_column(narrow(self.nodes))),
+            "hyperedges": list_column(self.hyperedge_counts, members),
+            "hyperedge_features": list_column(
+                self.hyperedge_counts, matrix_column(narrow(self.hyperedge_features))
             ),
         }
 
     @classmethod
     def from_table(cls, table: pa.Table) -> Self:
         nodes, hyperedges, features = (
-            _whole(table[name]) for name in ("nodes", "hyperedges", "hyperedge_features")
+            whole_column(table[name]) for name in ("nodes", "hyperedges", "hyperedge_features")
         )
         members = hyperedges.flatten()
         return cls(
@@ -58,7 +58,7 @@ def matrix_column(matrix: Array) -> pa.Array:
 
 
 def column_matrix(column: pa.Array | pa.ChunkedArray) -> Array:
-    matrix: Array = _whole(column).flatten().to_numpy().reshape(-1, column.type.list_size)
+    matrix: Array = whole_column(column).flatten().to_numpy().reshape(-1, column.type.list_size)
     return matrix
 
 
@@ -68,18 +68,18 @@ def offsets_of(counts: Array) -> Array:
     return offsets
 
 
-def _whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+def whole_column(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if not isinstance(column, pa.ChunkedArray):
         return column
     # `combine_chunks` would copy even a single chunk.
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-def _lists(counts: Array, values: pa.Array) -> pa.Array:
+def list_column(counts: Array, values: pa.Array) -> pa.Array:
     return pa.ListArray.from_arrays(offsets_of(counts), values)
 
 
-def _narrow(values: Array) -> Array:
+def narrow(values: Array) -> Array:
     if values.dtype.kind == "f":
         return values
     return values.astype(np.min_scalar_type(values.max(initial=0)))

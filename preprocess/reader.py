@@ -36,7 +36,7 @@ class Split:
     @classmethod
     def open(cls, folder: Location, manifest: Manifest, name: str, cache: Location) -> Self:
         """Shards that are not on this machine are copied into `cache` first."""
-        if name not in manifest.rows:
+        if not manifest.shards_of(name):
             raise UserError(f"{folder} has no split {name!r}, only {', '.join(manifest.rows)}")
         local = cache / manifest.fingerprint
         with ThreadPoolExecutor(READING_THREADS) as pool:
@@ -58,6 +58,9 @@ class Split:
         """Each row's nodes and members of hyperedges, which is what it costs a model."""
         sizes = np.zeros(len(indices), np.int32)
         for group, places, rows in self._by_group(indices):
+            if "members" in self.tables[0].column_names:  # The row is one hyperedge.
+                sizes[places] = group.lists("members").items_in(rows).length
+                continue
             nodes, hyperedges = group.lists("nodes"), group.lists("hyperedges")
             assert isinstance(hyperedges.items, Lists)
             members = hyperedges.items.items_in(hyperedges.items_in(rows))

@@ -13,6 +13,7 @@ from preprocess.storage import Location
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+NODES = "nodes"  # In place of a split: the node table of a single large hypergraph.
 READING_THREADS = 4
 
 
@@ -59,6 +60,7 @@ class Manifest(BaseModel):
     description: dict[str, Any]  # the source and the settings: what the fingerprint is of
     statistics: dict[str, Moments]  # of the training split
     shards: list[Shard]
+    summary: dict[str, Any] = {}  # what the source found as it read
 
     @classmethod
     def read(cls, folder: Location) -> Self:
@@ -75,7 +77,7 @@ class Manifest(BaseModel):
 
     @property
     def rows(self) -> dict[str, int]:
-        splits = dict.fromkeys(shard.split for shard in self.shards)
+        splits = dict.fromkeys(shard.split for shard in self.shards if shard.split != NODES)
         return {split: sum(shard.rows for shard in self.shards_of(split)) for split in splits}
 
     @property

@@ -74,9 +74,13 @@ def small_settings(data, workdir, *overrides):
 
 
 def small_run(data, workdir, *overrides):
-    """A run whose shards are written in this process, which spares the tests a start of Ray."""
     name, *settings = small_settings(data, workdir, *overrides)
-    job, storage = load_job(name, settings), Location.of(workdir)
+    return run_of(load_job(name, settings))
+
+
+def run_of(job):
+    """Its shards are written in this process, which spares the tests a start of Ray."""
+    storage = Location.of(job.workdir)
     build = ShardBuild(open_source(job.data), storage)
     if not build.manifest():
         files = build.stage()

@@ -20,7 +20,7 @@ from pipeline.cli.common import (
     split_arguments,
 )
 from pipeline.errors import RunError
-from pipeline.job_files import find_job, load_job, load_places, shipped_jobs
+from pipeline.job_files import find_job, is_override, load_job, load_places, shipped_jobs
 from preprocess.errors import UserError
 
 app = typer.Typer(
@@ -67,8 +67,8 @@ def evaluate(
 ) -> None:
     """Score a model on labelled data.
 
-    INPUT is a shard folder, PCQM4M's folder or zip, or a CSV file. Without it, the model's own
-    shards are used.
+    INPUT is a shard folder, PCQM4M's folder or zip, a CSV file, or a hypergraph. Without it, the
+    model's own shards are used.
     """
     data, places = split_arguments(arguments)
     from pipeline import inference
@@ -80,14 +80,21 @@ def evaluate(
 @app.command()
 def predict(
     model: Model,
-    table: Annotated[Path, typer.Argument(metavar="INPUT", help="A CSV file.")],
+    table: Annotated[str | None, typer.Argument(metavar="INPUT", help="A CSV file.")] = None,
     overrides: Overrides = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Default: standard output.")
     ] = None,
+    embeddings: Annotated[
+        bool, typer.Option("--embeddings", help="Write a hypergraph's node vectors; no INPUT.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Write INPUT's rows with their predictions, as CSV."""
+    if embeddings and table and is_override(table):
+        table, overrides = None, [table, *(overrides or [])]
+    if embeddings == (table is not None):
+        raise UserError("give either a CSV file to predict for, or --embeddings")
     places = load_places(overrides or [])
     if as_json and output is None:
         raise UserError("--json takes standard output, so name a file for the CSV with -o")
@@ -95,7 +102,11 @@ def predict(
         raise UserError(f"-o {output} is not a plain file")
     from pipeline import inference
 
-    report = inference.predict(inference.open_model(model, places), table, output, console())
+    stored = inference.open_model(model, places)
+    if table is None:
+        report = inference.export_embeddings(stored, output)
+    else:
+        report = inference.predict(stored, Path(table), output, console())
     if output is not None:
         print_report(report, as_json)
 

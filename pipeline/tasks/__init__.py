@@ -4,8 +4,9 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
+import numpy as np
 import pyarrow as pa
 from torch import Tensor, nn
 
@@ -31,12 +32,30 @@ class Batch(Protocol):
 B = TypeVar("B", bound=Batch)
 
 
+class Step(NamedTuple):
+    """A training step. It is the same on every rank."""
+
+    seed: int  # for what the task draws at random
+    all_rows: Callable[[], pa.Table]  # the global batch
+    bucketed: bool
+
+
+class Prediction(NamedTuple):
+    """Neither function may import anything of ours."""
+
+    # The columns to read, given the cells of each line that may be the header.
+    columns_in: Callable[[list[list[str]]], list[str]]
+    predict: Callable[[Columns], Columns]  # from those columns, as text, to the output columns
+
+
 class Task(ABC, Generic[B]):
     """`spec` is JSON. With the weights, it is all that a stored model holds."""
 
     selection_metric: ClassVar[str]
     lower_is_better: ClassVar[bool]
     row_name: ClassVar[str]  # what a shard's row is, in the plural
+    requirements: ClassVar[tuple[str, ...]]  # what prediction imports, besides what all tasks do
+    fixed_columns: ClassVar[tuple[str, ...]] = ()  # the input's, if they are always the same
 
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec = spec
@@ -50,6 +69,9 @@ class Task(ABC, Generic[B]):
     def build_model(self) -> nn.Module:
         """Called with a batch. Every batch, even an empty one, must reach every parameter."""
 
+    def start(self, model: nn.Module, read: Callable[[str], pa.Table]) -> None:
+        """Runs on the new model. `read` gives a whole split. Buffers and the spec are stored."""
+
     @abstractmethod
     def collate(self, rows: pa.Table, model: nn.Module, bucketed: bool = False) -> B:
         """Shard rows to a batch on the CPU, with every index that the model needs.
@@ -57,6 +79,10 @@ class Task(ABC, Generic[B]):
         `bucketed` batches are for a compiled training step. They are padded to one of a few sizes,
         with entries that add nothing to the loss.
         """
+
+    def collate_step(self, parts: list[pa.Table], model: nn.Module, step: Step) -> list[B]:
+        """This rank's micro-batches for training."""
+        return [self.collate(rows, model, step.bucketed) for rows in parts]
 
     @abstractmethod
     def loss(self, output: Tensor, batch: B) -> Tensor:
@@ -70,7 +96,6 @@ class Task(ABC, Generic[B]):
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         """Empty if there are no labels."""
 
-    @abstractmethod
     def finish(self, model: nn.Module, validation: Outputs) -> None:
         """Runs once on the best weights. What it puts in buffers or in the spec is stored."""
 
@@ -80,25 +105,28 @@ class Task(ABC, Generic[B]):
 
     @property
     @abstractmethod
-    def input_columns(self) -> list[str]:
-        """The text columns that prediction reads."""
-
-    @property
-    @abstractmethod
     def output_columns(self) -> dict[str, type]:
         """The columns that prediction adds. Their cells may be None."""
 
     @abstractmethod
-    def predictor(self, model: nn.Module) -> Callable[[Columns], Columns]:
-        """From input to output columns. The function itself must import nothing of ours."""
+    def predictor(self, model: nn.Module) -> Prediction: ...
+
+    def embeddings(self, model: nn.Module) -> Columns:
+        """A row for each node of the hypergraph that the model was trained on."""
+        raise UserError(f"a model of {self.row_name} has no node embeddings")
 
     @abstractmethod
-    def labelled_rows(self, path: str, split: str) -> Iterator[Converted]:
+    def labelled_rows(self, path: str, split: str, model: nn.Module) -> Iterator[Converted]:
         """A user's labelled data as shard rows, featurised as this model was trained."""
 
     @abstractmethod
     def adapt_rows(self, rows: pa.Table, manifest: Manifest) -> Converted:
         """Rows of any shards as this model was trained to see them."""
+
+
+def shortest_float(number: np.float32) -> float:
+    """With just the digits that fp32 has."""
+    return float(str(number))
 
 
 def task_class(name: str) -> type[Task[Any]]:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pipeline.tasks import Task
+from pipeline.tasks import Step, Task
 from pipeline.training.loader import Loader
+from pipeline.training.seeds import derive_seed
 
 
 class Fed(NamedTuple):
@@ -29,13 +30,14 @@ def feed(
         return copied
 
     def build(step: int) -> Fed:
-        bucketed = loader.settings.compile
-        batches = [task.collate(rows, model, bucketed) for rows in loader.rows_at(step)]
+        rows, seed = loader.global_batch(step), derive_seed(loader.seed, "batch", step)
+        about = Step(seed, lambda: loader.split.take(rows), loader.settings.compile)
+        batches = task.collate_step(loader.rows_at(step), model, about)
         if copies:
             with torch.cuda.device(device), torch.cuda.stream(copies):
                 batches = [batch.map_tensors(copy) for batch in batches]
             copies.synchronize()  # Holds up this thread alone, and not the compute stream.
-        return Fed(batches, len(loader.global_batch(step)))
+        return Fed(batches, len(rows))
 
     with ThreadPoolExecutor(1, "feed") as thread:
         coming = (thread.submit(build, step) for step in steps)

@@ -30,12 +30,12 @@ class Loader:
     def position(self, step: int) -> tuple[int, int]:
         """The epoch, and the rows done in it, after `step` steps."""
         epoch, batch = divmod(step, self.settings.steps_per_epoch(len(self.split)))
-        return epoch, batch * self.settings.batch_size
+        return epoch, batch * self._batch_rows
 
     def global_batch(self, step: int) -> Array:
         epoch, start = self.position(step)
         order = _shuffled(len(self.split), derive_seed(self.seed, "order", epoch))
-        return order[start : start + self.settings.batch_size]
+        return order[start : start + self._batch_rows]
 
     def shares(self, step: int) -> list[Array]:
         """The global batch by rank. A step is as slow as its heaviest rank, so rows are dealt
@@ -59,6 +59,10 @@ class Loader:
         batches = max(1, math.ceil(total / (size * self.ranks.size)))
         mine = np.array_split(np.arange(total), self.ranks.size)[self.ranks.rank]
         return map(self.split.take, np.array_split(mine, batches))
+
+    @property
+    def _batch_rows(self) -> int:
+        return self.settings.batch_rows(len(self.split))
 
     @property
     def _share(self) -> int:

@@ -53,7 +53,8 @@ class Reporter(Protocol):
 def learning_rate(recipe: Recipe, step: int, total: int) -> float:
     """Linear warm-up, then linear decay. Steps count from 1, and none has a rate of zero."""
     warmup = max(1, round(recipe.warmup * total))
-    return recipe.rate * min(step / warmup, (total - step + 1) / (total - warmup + 1))
+    left = (total - step + 1) / (total - warmup + 1) if recipe.decay else 1
+    return recipe.rate * min(step / warmup, left)
 
 
 def train(

@@ -61,7 +61,7 @@ class StorageReporter:
                 run.job.task, self._task, snapshot.weights, run.origin(progress.step)
             )
             epoch, position = self._loader.position(progress.step)
-            recipe = run.job.train.model_dump(include={"optimizer", "rate", "warmup"})
+            recipe = run.job.train.model_dump(include={"optimizer", "rate", "warmup", "decay"})
             context = {
                 "schedule": recipe | {"steps": run.total_steps},
                 "loader": {"shards": run.manifest.fingerprint, "epoch": epoch, "row": position},

@@ -12,7 +12,6 @@ from pipeline.errors import RunError
 from pipeline.journal import new_record
 from pipeline.model_files import StoredModel
 from pipeline.runs import Run
-from pipeline.tasks import task_class
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.engine import DeepSpeedEngine
 from pipeline.training.loader import Loader
@@ -20,9 +19,8 @@ from pipeline.training.loop import train
 from pipeline.training.ranks import Ranks
 from pipeline.training.reporter import Driver, StorageReporter
 from pipeline.training.scoring import gather_outputs, split_metrics
-from pipeline.training.seeds import derive_seed
+from pipeline.training.start import new_model
 from pipeline.training.state import Progress
-from preprocess.reader import Split
 from preprocess.storage import Location
 
 
@@ -30,16 +28,11 @@ def work(run: Run, ranks: Ranks, device: torch.device, driver: Driver) -> None:
     """Needs torch's process group. Unless the driver stops it, it ends by writing the result."""
     job, checkpoints = run.job, Checkpoints(run.checkpoints)
 
-    def open_loader(split: str) -> Loader:
-        rows = Split.open(run.shards, run.manifest, split, Location.of(job.local / "cache"))
-        return Loader(rows, job.train, job.seed, ranks)
-
-    loaders = {split: open_loader(split) for split in run.manifest.rows}
-    loader = loaders["train"]
-    kind = task_class(job.task)
-    task = kind(kind.specify(job, run.manifest))
-    torch.manual_seed(derive_seed(job.seed, "weights"))
-    model = task.build_model()
+    loaders = {
+        split: Loader(run.open_split(split), job.train, job.seed, ranks)
+        for split in run.manifest.rows
+    }
+    loader, (task, model) = loaders["train"], new_model(run)
 
     start = ranks.gather(checkpoints.newest(driver.say) if ranks.is_first else Progress())[0]
     resumed = checkpoints.read(start.step) if start.step else None
@@ -60,6 +53,8 @@ def work(run: Run, ranks: Ranks, device: torch.device, driver: Driver) -> None:
     ranks.add(0)  # The others wait here until the first rank has written everything.
     if ending == "not finite":
         raise RunError(_not_finite_message(progress, reporter.saved, checkpoints.at))
+    if ending == "stopped" and ranks.is_first:
+        driver.say(f"Stopped at step {progress.step:,}, with a checkpoint.")
     if ending == "finished":
         del loaders["train"]
         _finish(run, loaders, progress, start, device)

@@ -44,6 +44,10 @@ class Source(ABC):
     def convert(self, piece: pa.Table) -> Converted:
         """Every row of the piece is either in the table or rejected."""
 
+    def summary(self) -> dict[str, Any]:
+        """JSON for the manifest. Its `counts` go into the report, and its `remarks` are said."""
+        return {}
+
     def cut(self, table: Split, splits: dict[str, Array]) -> Iterator[tuple[str, pa.Table]]:
         """Pieces of `table`, given the row numbers of each split, whose order they keep."""
         size = self.settings.shard_rows

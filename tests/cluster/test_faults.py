@@ -65,8 +65,11 @@ def test_a_node_is_lost_another_comes_and_one_is_preempted(lab, plain):
         report = job.report()
     assert re.findall(r"Starting (\d) CPU worker", job.log) == ["2", "1", "2", "1"]
     assert job.log.count("The workers failed") == 1
-    _, before_notice, after_notice = re.findall(r"Resuming from.*", job.log)
-    assert before_notice != after_notice
+    # The newcomer and the notice cost no step, though they fall between periodic checkpoints.
+    stops, resumes = (
+        re.findall(rf"{said} step (\d+)", job.log) for said in ("Stopped at", "Resuming from")
+    )
+    assert stops == resumes[1:] and len(stops) == 2
     losses = assert_one_whole_run(registry(lab), "elastic", report, EVERY_STEP)
     assert losses == pytest.approx({s: m["loss"] for s, m in plain.records.items()}, abs=1e-3)
     assert_close(last_weights(lab, "elastic"), plain.checkpoints[STEPS].weights, atol=5e-4, rtol=0)

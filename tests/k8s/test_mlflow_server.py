@@ -13,9 +13,9 @@ import psycopg
 import pytest
 
 from pipeline.model_files import StoredModel
+from pipeline.training.start import new_model
 from preprocess.storage import Location
 from tests.k8s.support import container, documents, program
-from tests.pipeline.plain import task_and_model
 from tests.servers import LOOPBACK, PROGRAMS, S3Server, free_port, serving
 from tests.support import ROOT, hot, small_run, wait_for
 
@@ -128,7 +128,7 @@ def test_the_addresses_that_these_tests_replace_are_the_services():
 
 def test_a_model_goes_through_the_service_into_postgres_and_s3(stack, pcqm, tmp_path):
     run = small_run(pcqm, tmp_path / "work")
-    task, model = task_and_model(run)
+    task, model = new_model(run)
     stored = StoredModel("molecules", task, model.state_dict(), run.origin(0))
     stored.write(Location.of(tmp_path / "model"))
     client = {

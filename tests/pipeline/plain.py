@@ -4,11 +4,10 @@ import copy
 
 import torch
 
-from pipeline.tasks import task_class
 from pipeline.training.loader import Loader
 from pipeline.training.loop import train
 from pipeline.training.ranks import Ranks
-from pipeline.training.seeds import derive_seed
+from pipeline.training.start import new_model
 from pipeline.training.state import Progress, Snapshot
 from preprocess.reader import Split
 
@@ -69,15 +68,8 @@ def loader_of(run, split="train", ranks=Ranks()):  # noqa: B008
     return Loader(rows, run.job.train, run.job.seed, ranks)
 
 
-def task_and_model(run):
-    kind = task_class(run.job.task)
-    task = kind(kind.specify(run.job, run.manifest))
-    torch.manual_seed(derive_seed(run.job.seed, "weights"))
-    return task, task.build_model()
-
-
 def train_plainly(run, reporter=None):
-    task, model = task_and_model(run)
+    task, model = new_model(run)
     loader, reporter = loader_of(run), reporter or ListReporter()
     engine = PlainEngine(model, run.job.train, loader.micro_batches)
     ending, progress = train(task, loader, loader_of(run, "valid"), engine, reporter, Progress())

@@ -13,8 +13,9 @@ from pipeline.job_files import load_job
 from pipeline.tasks.molecules.batch import bucket
 from pipeline.training.acceleration import accelerate
 from pipeline.training.feed import feed
+from pipeline.training.start import new_model
 from preprocess.errors import UserError
-from tests.pipeline.plain import loader_of, task_and_model
+from tests.pipeline.plain import loader_of
 from tests.support import small_run
 
 
@@ -30,7 +31,7 @@ def gradients(task, model, batch):
 def test_a_step_reads_no_value_from_the_device(pcqm, tmp_path):
     """A tensor on the meta device has no values, so whatever would wait for one fails."""
     run = small_run(pcqm, tmp_path, "model.dropout=0.1")
-    task, model = task_and_model(run)
+    task, model = new_model(run)
     batch = task.collate(loader_of(run).rows_at(0)[0], model)
     seed_projections(model.to("meta"), 0)
     found = gradients(task, model, batch.map_tensors(lambda tensor: tensor.to("meta")))
@@ -39,7 +40,7 @@ def test_a_step_reads_no_value_from_the_device(pcqm, tmp_path):
 
 @pytest.mark.parametrize("rows", [0, 1, 7, 16])
 def test_padding_changes_no_gradient(run, rows):
-    task, model = task_and_model(run)
+    task, model = new_model(run)
     table = loader_of(run).split.tables[0][:rows]
     seed_projections(model, 0)
     plain, padded = (task.collate(table, model, bucketed) for bucketed in (False, True))
@@ -56,7 +57,7 @@ def test_a_bucket_has_room_for_a_ring_and_little_more(atoms, more_bonds):
 
 
 def test_the_model_compiles_whole_and_once_for_batches_of_one_bucket(run):
-    task, model = task_and_model(run)
+    task, model = new_model(run)
     counter = CompileCounter()
     compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=False)
     tables = [loader_of(run).split.take(np.array(rows)) for rows in ([0, 1, 2], [3, 4])]
@@ -73,7 +74,7 @@ def test_real_batches_fall_into_a_few_sizes(real_data, tmp_path, size):
     sample = real_data / "pcqm4m-v2-sample"
     settings = [f"train.batch_size={size}", "train.micro_batch_size=1024", "train.compile=true"]
     run = small_run(sample, tmp_path, "data.max_rows=2048", "data.shard_rows=2048", *settings)
-    task, model = task_and_model(run)
+    task, model = new_model(run)
 
     def shapes(batch):
         found = []
@@ -104,4 +105,4 @@ def test_settings_that_cannot_work_together_are_refused(settings, cause):
 def test_settings_that_the_workers_cannot_follow_are_refused(run, key, device, cause):
     settings = run.job.train.model_copy(update={key: True})
     with pytest.raises(UserError, match=cause):
-        accelerate(task_and_model(run)[1], settings, 2, torch.device(device))
+        accelerate(new_model(run)[1], settings, 2, torch.device(device))

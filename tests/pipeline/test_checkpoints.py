@@ -6,10 +6,10 @@ import torch
 from pipeline.journal import JournalWriter, read_pages
 from pipeline.model_files import StoredModel
 from pipeline.training.checkpoints import Checkpoints
+from pipeline.training.start import new_model
 from pipeline.training.state import Progress, Snapshot
 from preprocess.errors import UserError
 from preprocess.storage import Location
-from tests.pipeline.plain import task_and_model
 from tests.support import small_run
 
 HISTORY = [Progress(1, 1, 0.5), Progress(2, 1, 0.5), Progress(3, 3, 0.4), Progress(4, 3, 0.4)]
@@ -17,7 +17,7 @@ HISTORY = [Progress(1, 1, 0.5), Progress(2, 1, 0.5), Progress(3, 3, 0.4), Progre
 
 @pytest.fixture
 def checkpoints(pcqm, tmp_path):
-    task, model = task_and_model(small_run(pcqm, tmp_path))
+    task, model = new_model(small_run(pcqm, tmp_path))
     snapshot = Snapshot(model.state_dict(), {"step": torch.ones(())})
     stored = StoredModel("molecules", task, snapshot.weights, {})
     checkpoints = Checkpoints(Location.of(tmp_path / "checkpoints"))

@@ -13,7 +13,8 @@ import pytest
 from safetensors.torch import load_file
 
 from pipeline.mlflow_access import mlflow
-from tests.pipeline.plain import task_and_model, train_plainly
+from pipeline.training.start import new_model
+from tests.pipeline.plain import train_plainly
 from tests.support import MOLECULES, hot, hot_json, made_up_gap, small_run, small_settings
 
 SETTINGS = ["train.epochs=8", "train.workers=2", "train.zero_stage=2", "mlflow.tags.team=tests"]
@@ -54,7 +55,7 @@ def test_two_deepspeed_workers_learn_what_plain_torch_learns(trained, pcqm, tmp_
     gaps = np.array([made_up_gap(smiles) for smiles in MOLECULES])
     assert progress.best_value < 0.5 * np.abs(gaps - np.median(gaps)).mean()
     weights = load_file(Path(trained.report["artifacts"]).parent / "model/weights.safetensors")
-    plain, start = reporter.checkpoints[progress.best_step].weights, task_and_model(run)[1]
+    plain, start = reporter.checkpoints[progress.best_step].weights, new_model(run)[1]
     apart, moved = (
         sum((other[name] - plain[name]).square().sum() for name in plain).sqrt()
         for other in (weights, start.state_dict())

@@ -12,6 +12,7 @@ from pipeline.journal import read_pages
 from pipeline.mlflow_access import open_client
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training_stage import train_and_register
+from tests.hypergraphs import clustered, hypergraph_run, write_lines
 from tests.pipeline.plain import train_plainly
 from tests.pipeline.ranks import run_on_ranks
 from tests.support import hot_json, overfitting_run, small_pcqm, small_run, write_pcqm
@@ -45,6 +46,12 @@ def runs(tmp_path_factory):
         workdir = workdir or tmp_path_factory.mktemp("work")
         return small_run(data, workdir, *common, f"train.zero_stage={stage}", *overrides)
 
+    hypergraph = write_lines(tmp_path_factory.mktemp("hypergraph") / "data", clustered(40))
+
+    def hyperedges(*overrides):
+        common = [f"train.steps={STEPS}", "train.log_every=1", *overrides]
+        return hypergraph_run(hypergraph, tmp_path_factory.mktemp("work"), *common)
+
     runs, plans = {"plain": new(0)}, {1: [], 2: [], 3: []}
 
     def plan(key, size, run, stop_after=None):
@@ -62,6 +69,14 @@ def runs(tmp_path_factory):
         plan(("moved", stage), 3, new((stage + 1) % 4, workdir=workdir))
         plan(("bf16", stage), 2, new(stage, "train.precision=bf16"))
         plan(("salts", stage), 2, new(stage, "train.batch_size=3", data=salts))
+    for stage in (1, 3):
+        plan(("hyperedges", stage), 2, hyperedges(f"train.zero_stage={stage}"))
+        plan(("hyperedges resumed", stage), 2, hyperedges(f"train.zero_stage={stage}"), 2)
+        plan(("hyperedges resumed", stage), 2, runs["hyperedges resumed", stage])
+    plan(
+        "hyperedges on three", 3, hyperedges("model.dropout=0", "model.hyperedges.input_dropout=0")
+    )
+    plan("hyperedges in bf16", 2, hyperedges("train.precision=bf16"))
     plan("hub", 2, new(3, "train.batch_size=1", data=hub))
     plan("clock", 1, new(1, "train.checkpoint_seconds=1e-9", "train.validate_every=100"))
     plan("overfitting", 1, overfitting_run(tmp_path_factory.mktemp("overfitting")))
@@ -122,6 +137,25 @@ def test_zero_3_with_a_hub_on_one_rank_and_no_row_on_the_other(runs):
     """By the losses: over equal leaves a query's gradient is rounding error, which Adam follows."""
     expected = [record["loss"] for record in train_plainly(runs["hub"])[2].records.values()]
     assert history(runs["hub"], "loss") == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_hyperedges_resume_bit_equal_on_two_workers(runs, stage):
+    resumed, unbroken = runs["hyperedges resumed", stage], runs["hyperedges", stage]
+    assert resumed.result_file.read_json()["resumed_from_step"] == 3
+    assert_close(vars(last(resumed)), vars(last(unbroken)), atol=0, rtol=0)
+    assert history(resumed, "loss") == history(unbroken, "loss")
+
+
+def test_three_workers_draw_the_negatives_and_hide_the_batch_as_one_does(runs):
+    run = runs["hyperedges on three"]
+    expected = [record["loss"] for record in train_plainly(run)[2].records.values()]
+    assert history(run, "loss") == pytest.approx(expected, rel=1e-3)
+
+
+def test_hyperedges_in_bf16_follow_fp32_roughly(runs):
+    exact = history(runs["hyperedges", 1], "loss")
+    assert history(runs["hyperedges in bf16"], "loss") == pytest.approx(exact, abs=0.1)
 
 
 def test_a_compiled_run_resumes_and_gives_the_eager_weights(pcqm, tmp_path):

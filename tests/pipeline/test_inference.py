@@ -10,16 +10,17 @@ from pipeline.model_files import StoredModel
 from pipeline.predictor import CHUNK_ROWS
 from pipeline.settings import Places
 from pipeline.tasks.molecules.reports import OFFICIAL_TEST_ROWS, write_submission
+from pipeline.training.start import new_model
 from preprocess.errors import UserError
 from preprocess.storage import Location
-from tests.pipeline.plain import loader_of, task_and_model
+from tests.pipeline.plain import loader_of
 from tests.support import small_run
 
 QUIET = Console(io.StringIO())
 
 
 def untrained(run):
-    task, model = task_and_model(run)
+    task, model = new_model(run)
     return StoredModel("molecules", task, model.state_dict(), run.origin(0))
 
 

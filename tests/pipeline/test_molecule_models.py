@@ -10,8 +10,9 @@ from torch.testing import assert_close
 from pipeline.job_files import load_job
 from pipeline.tasks.molecules import model as molecule_models
 from pipeline.tasks.molecules.positions import laplacian_positions
+from pipeline.training.start import new_model
 from preprocess.errors import UserError
-from tests.pipeline.plain import loader_of, task_and_model, train_plainly
+from tests.pipeline.plain import loader_of, train_plainly
 from tests.support import small_run
 
 VARIANTS = {
@@ -29,7 +30,7 @@ def run(request, pcqm, tmp_path):
 
 def test_it_learns_and_its_stored_weights_predict(run):
     _, progress, reporter = train_plainly(run)
-    task, model = task_and_model(run)
+    task, model = new_model(run)
     assert progress.best_value < 0.5 * task.scale[0]
 
     model.load_state_dict(load(save(reporter.checkpoints[60].weights)))
@@ -41,7 +42,7 @@ def test_it_learns_and_its_stored_weights_predict(run):
 
 
 def test_an_empty_batch_reaches_every_parameter(run):
-    task, model = task_and_model(run)
+    task, model = new_model(run)
     batch = task.collate(loader_of(run).split.tables[0][:0], model)
     model(batch).sum().backward()
     assert all(p.grad is not None for p in model.parameters())
@@ -49,7 +50,7 @@ def test_an_empty_batch_reaches_every_parameter(run):
 
 def test_a_molecule_too_large_for_softmax_is_an_error_of_its_row(pcqm, tmp_path, monkeypatch):
     run = small_run(pcqm, tmp_path, *VARIANTS["softmax"])
-    task, model = task_and_model(run)
+    task, model = new_model(run)
     found = task.predictor(model.eval())({"smiles": ["C" * 2001, "CCO"]})
     assert found["prediction"][0] is None and "2001 atoms" in found["error"][0]
     assert found["prediction"][1] is not None and found["error"][1] is None
@@ -75,7 +76,7 @@ def test_positions_are_the_lowest_eigenvectors_after_the_first():
 
 def test_signs_are_flipped_in_training_only(pcqm, tmp_path):
     run = small_run(pcqm, tmp_path, *VARIANTS["laplacian"])
-    task, model = task_and_model(run)
+    task, model = new_model(run)
     batch = task.collate(loader_of(run).split.tables[0], model)
     assert not torch.equal(model(batch), model(batch))
     assert torch.equal(model.eval()(batch), model(batch))

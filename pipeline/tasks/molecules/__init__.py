@@ -3,7 +3,7 @@
 Shape letters: G molecules, T targets.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from pipeline.model_settings import ModelSettings
 from pipeline.settings import Job
-from pipeline.tasks import Columns, Outputs, Task
+from pipeline.tasks import Columns, Outputs, Prediction, Task, shortest_float
 from pipeline.tasks.molecules import reports
 from pipeline.tasks.molecules.batch import MoleculeBatch, collate_molecules
 from pipeline.tasks.molecules.model import LaplacianModel, MoleculeModel, SecondOrderModel
@@ -32,6 +32,8 @@ class MoleculeRegression(Task[MoleculeBatch]):
     selection_metric = "mae"
     lower_is_better = True
     row_name = "molecules"
+    requirements = ("ogb", "rdkit")
+    fixed_columns = ("smiles",)
 
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
@@ -73,9 +75,6 @@ class MoleculeRegression(Task[MoleculeBatch]):
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         return reports.metrics(self.targets, outputs)
 
-    def finish(self, model: nn.Module, validation: Outputs) -> None:
-        """Regression has nothing to calibrate."""
-
     def write_artifacts(self, split: str, outputs: Outputs, folder: Path) -> list[str]:
         reports.write_predictions(self._prediction_columns, outputs, folder / f"{split}.csv")
         if not np.isnan(outputs["label"]).all():
@@ -85,14 +84,10 @@ class MoleculeRegression(Task[MoleculeBatch]):
         return []
 
     @property
-    def input_columns(self) -> list[str]:
-        return ["smiles"]
-
-    @property
     def output_columns(self) -> dict[str, type]:
         return {**dict.fromkeys(self._prediction_columns, float), "error": str}
 
-    def predictor(self, model: nn.Module) -> Callable[[Columns], Columns]:
+    def predictor(self, model: nn.Module) -> Prediction:
         from preprocess.molecules import featurise  # Training needs no RDKit.
 
         assert isinstance(model, MoleculeModel)
@@ -110,13 +105,13 @@ class MoleculeRegression(Task[MoleculeBatch]):
                 output = model(self.collate(table[start:stop], model))
                 for column, numbers in zip(values, self._decode(output).T, strict=True):
                     for position, number in zip(kept[start:stop], numbers, strict=True):
-                        column[position] = float(str(number))  # The digits that fp32 has.
+                        column[position] = shortest_float(number)
             errors = [reasons.get(position) for position in range(len(smiles))]
             return {**dict(zip(self._prediction_columns, values, strict=True)), "error": errors}
 
-        return predict
+        return Prediction(lambda _: [*self.fixed_columns], predict)
 
-    def labelled_rows(self, path: str, split: str) -> Iterator[Converted]:
+    def labelled_rows(self, path: str, split: str, model: nn.Module) -> Iterator[Converted]:
         from pipeline.tasks.molecules.labelled import read_labelled
 
         return read_labelled(path, split, self.targets, self.featuriser)

@@ -1,0 +1,18 @@
+# Hyperedge prediction on any hypergraph; set data.path.
+task: hyperedges
+data:
+  source: hypergraph
+model:
+  layers: 1
+  width: 64
+  attention_width: 16
+  heads: 2
+  dropout: 0.1
+train:
+  steps: 1000
+  batch_size: 512
+  min_batches: 16
+  micro_batch_size: 512
+  rate: 3.0e-3
+  validate_every: 100
+  log_every: 20

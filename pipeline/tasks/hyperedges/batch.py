@@ -1,0 +1,61 @@
+"""A batch: the input of every node, and the candidates to score.
+
+Shape letters: N nodes of the set, Z pairs with a count, R rows, M members of the candidates.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hot import Structure
+from pipeline.model_settings import HyperedgeSettings
+from pipeline.tasks import Outputs
+from pipeline.tasks.hyperedges.graph import TrainingGraph
+from preprocess.graphs import Array
+
+
+class NodeInput(NamedTuple):
+    """A sparse row for each node."""
+
+    values: Tensor  # [Z]
+    columns: Tensor  # [Z] rows of the model's input weights
+    starts: Tensor  # [N]
+    degrees: Tensor  # [N, 3]
+
+
+@dataclass(frozen=True)
+class CandidateBatch:
+    structure: Structure  # one set of N nodes, which asks for the candidates
+    nodes: NodeInput
+    evidence: Tensor  # [M, EVIDENCE_WIDTH]
+    count: int  # R
+    stored: Outputs = field(default_factory=dict)  # what the shard holds for metrics
+
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
+        return replace(
+            self,
+            structure=self.structure.map_indices(function),
+            nodes=NodeInput(*map(function, self.nodes)),
+            evidence=function(self.evidence),
+        )
+
+
+def node_input(
+    graph: TrainingGraph, counts: Array, roles: Array | None, settings: HyperedgeSettings
+) -> NodeInput:
+    """With `roles` [N], the nodes of each role read their own block of weights."""
+    if settings.scaling == "column":
+        values = counts[1] * ~graph.is_own
+        scales = np.ones(graph.nodes, np.float32)
+        np.maximum.at(scales, graph.second, values)
+        values /= scales[graph.second]
+    else:
+        values = np.log1p(counts[1])
+        lengths = np.sqrt(np.bincount(graph.first, values**2, graph.nodes)).astype(np.float32)
+        values /= lengths.clip(min=1e-6)[graph.first]
+    columns = graph.second if roles is None else graph.second + graph.nodes * roles[graph.first]
+    return NodeInput(*map(torch.from_numpy, (values, columns, graph.starts, graph.degrees(counts))))

@@ -1,0 +1,69 @@
+"""The training hypergraph, as the model sees it: sparse counts of the pairs that share a hyperedge.
+
+Shape letters: N nodes of the model's set, E distinct training hyperedges, Z pairs with a count,
+M members of the candidates.
+"""
+
+import numpy as np
+
+from preprocess.graphs import Array
+from preprocess.hypergraph.pairs import count_pairs
+from preprocess.hypergraph.sets import NodeSets, find
+
+EVIDENCE_WIDTH = 11
+
+
+class TrainingGraph:
+    """Counts are [2, Z]: of distinct hyperedges, and of their copies."""
+
+    def __init__(self, hyperedges: NodeSets, copies: Array, nodes: int) -> None:
+        """`hyperedges` are sorted by their keys."""
+        self.hyperedges, self.copies, self.nodes = hyperedges, copies, nodes
+        self.keys = hyperedges.keys()
+        self._pairs, self.counts = self._count(np.arange(len(hyperedges)))
+        self.first, self.second = np.divmod(self._pairs, nodes)  # [Z]
+        self.starts = np.searchsorted(self.first, np.arange(nodes))  # [N]
+        self.is_own = self.first == self.second
+
+    def counts_without(self, hidden: NodeSets) -> Array:
+        """As if no copy of these training hyperedges had been seen."""
+        pairs, theirs = self._count(np.unique(find(self.keys, hidden.keys())))
+        counts = self.counts.copy()
+        counts[:, np.searchsorted(self._pairs, pairs)] -= theirs
+        return counts
+
+    def degrees(self, counts: Array) -> Array:
+        """[N, 3] log(1 + x) of a node's distinct hyperedges, their copies, and its neighbours."""
+        degrees = np.zeros((3, self.nodes), np.float32)
+        degrees[:2, self.first[self.is_own]] = counts[:, self.is_own]
+        degrees[2] = np.bincount(self.first, (counts[0] > 0) & ~self.is_own, self.nodes)
+        return np.log1p(degrees.T)
+
+    def evidence(self, counts: Array, candidates: NodeSets) -> Array:
+        """[M, EVIDENCE_WIDTH] how often each member has met the others of its candidate."""
+        partners = candidates.partners()
+        place = find(
+            self._pairs, candidates.members[partners.owners] * self.nodes + partners.members
+        )
+        logs = np.log1p(counts[:, place] * (place >= 0))
+        columns = [
+            summarise(values)
+            for values in (*logs, (logs[0] > 0).astype(np.float32))
+            for summarise in (
+                partners.means,
+                lambda values: np.minimum.reduceat(values, partners.starts),
+                lambda values: np.maximum.reduceat(values, partners.starts),
+            )
+        ]
+        sizes = candidates.sizes[candidates.owners]
+        return np.column_stack([*columns, np.log(sizes), 2 / sizes]).astype(np.float32)
+
+    def _count(self, chosen: Array) -> tuple[Array, Array]:
+        """The sorted pairs of these hyperedges, each as one number, and their counts."""
+        sets = self.hyperedges.take(chosen)
+        distinct, copied = (
+            count_pairs(sets, weights, self.nodes).tocoo()
+            for weights in (np.ones(len(sets)), self.copies[chosen])
+        )
+        pairs = distinct.row.astype(np.int64) * self.nodes + distinct.col
+        return pairs, np.stack([distinct.data, copied.data])

@@ -1,0 +1,154 @@
+"""The 1→1 then 1→k model.
+
+Shape letters: N nodes of the set, Z pairs with a count, T candidates, M their members, C channels.
+"""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hot import EncoderLayer, Hyperedges, Linear, SparseTensor, Structure
+from hot.classes import NODE, Order
+from hot.cpu import Dropout
+from hot.stack import prepare_layers
+from hot.tuples import Members
+from pipeline.model_settings import ModelSettings
+from pipeline.tasks.hyperedges.batch import CandidateBatch, NodeInput
+from pipeline.tasks.hyperedges.graph import EVIDENCE_WIDTH
+from pipeline.tasks.hyperedges.stored import GraphSizes, StoredGraph
+
+
+class HyperedgeModel(nn.Module):
+    def __init__(self, size: ModelSettings, sizes: GraphSizes) -> None:
+        super().__init__()
+        self.settings, self.stored = size.hyperedges, StoredGraph(sizes)
+        width, blocks = size.width, sizes.types if sizes.is_ordered else 1
+        self.input_weight = nn.Parameter(INIT * torch.randn(blocks * sizes.set_size, width))
+        self.input_bias = nn.Parameter(torch.zeros(sizes.types, width))
+        dense = sizes.features + 3 * self.settings.evidence
+        self.input_features = nn.Linear(dense, width, bias=False) if dense else None
+        self.input_dropout, self.input_norm = (
+            Dropout(self.settings.input_dropout),
+            nn.LayerNorm(width),
+        )
+        output = Hyperedges(sizes.types if sizes.is_ordered else None)
+        self.layers = nn.ModuleList(_layer(size, order) for order in [*[1] * size.layers, output])
+        self.evidence = (
+            Evidence(width, output.size, size.dropout) if self.settings.evidence else None
+        )
+        self.score = _mlp([width] * self.settings.scoring_layers + [1], size.dropout)
+
+    def prepare(self, structure: Structure) -> None:
+        prepare_layers(self.layers, structure)
+
+    def forward(self, batch: CandidateBatch) -> Tensor:
+        """[T, 2] each candidate's logit, and the decoder's mean error over its members."""
+        first, nodes = self.encode(batch)
+        hyperedges = self.layers[-1](SparseTensor({NODE: nodes}, batch.structure)).hyperedges
+        members = batch.structure.target.members
+        assert members is not None
+        if self.evidence is not None:
+            hyperedges = hyperedges + self.evidence(nodes, batch.evidence, members)
+        logits = self.score(hyperedges).float()
+        errors = torch.zeros_like(logits)
+        if self.settings.reconstruction:
+            of_nodes = self._decoder_errors(first, batch.nodes)
+            errors = _pooled(of_nodes.index_select(0, members.nodes), members, "mean")
+        return torch.cat([logits, errors], 1)
+
+    def encode(self, batch: CandidateBatch) -> tuple[Tensor, Tensor]:
+        """[N, C] after the input layer, and after the set layers."""
+        values, columns, starts, degrees = batch.nodes
+        total = F.embedding_bag(
+            columns,
+            self.input_weight,
+            starts,
+            mode="sum",
+            per_sample_weights=self.input_dropout(values),
+        )
+        total = total + self.input_bias.index_select(0, self.stored.types)
+        if self.input_features is not None:
+            dense = [self.stored.features, *[degrees / 4] * self.settings.evidence]
+            total = total + self.input_features(torch.cat(dense, 1))
+        first = total.tanh()
+        nodes, structure = self.input_norm(first), batch.structure.without_outputs()
+        for layer in self.layers[:-1]:
+            output = layer(SparseTensor({NODE: nodes}, structure)).nodes
+            output = output.relu() if isinstance(layer, Linear) else output
+            nodes = nodes + output if self.settings.identity_path else output
+        return first, nodes
+
+    def _decoder_errors(self, first: Tensor, rows: NodeInput) -> Tensor:
+        """[N, 1] the mean squared error of the tied decoder on a node's non-zero inputs."""
+        lengths = rows.starts.diff(append=rows.starts.new_full([1], len(rows.values)))
+        node = torch.repeat_interleave(lengths, output_size=len(rows.values))
+        decoded = first.index_select(0, node) * self.input_weight.index_select(0, rows.columns)
+        is_counted = (rows.values > 0).float()
+        terms = torch.stack([(decoded.sum(1) - rows.values) ** 2 * is_counted, is_counted], 1)
+        squares, counts = terms.new_zeros(len(first), 2).index_add(0, node, terms).split(1, 1)
+        return squares / counts.clamp_min(1)
+
+
+class Evidence(nn.Module):
+    """How well each member fits the others: by its counts with them, and by their vectors."""
+
+    def __init__(self, width: int, size: int | None, dropout: float) -> None:
+        super().__init__()
+        self.size = size
+        self.compared = nn.Linear(width, 2 * width)
+        self.counted = nn.Linear(EVIDENCE_WIDTH, width)
+        self.member = nn.Sequential(nn.GELU(), nn.Linear(width, width), nn.GELU())
+        self.output = nn.Linear((size or 2) * width, width)
+
+    def forward(self, nodes: Tensor, counts: Tensor, members: Members) -> Tensor:
+        """[N, C], [M, EVIDENCE_WIDTH] -> [T, C]"""
+        own, shared = self.compared(nodes).index_select(0, members.nodes).chunk(2, 1)
+        others = _pooled(shared, members, "sum").index_select(0, members.hyperedge) - shared
+        others = others / (members.sizes - 1)[members.hyperedge, None]
+        fits = self.member(torch.addcmul(self.counted(counts) + own, shared, others))
+        if self.size:
+            return self.output(fits.view(-1, self.size * fits.shape[1]))
+        # One stranger hardly moves the mean of a large hyperedge.
+        return self.output(torch.cat([_pooled(fits, members, how) for how in ("mean", "amax")], 1))
+
+
+def _pooled(values: Tensor, members: Members, how: str) -> Tensor:
+    """[M, C] -> [T, C]"""
+    pooled = values.new_zeros(len(members.sizes), values.shape[1])
+    if how == "amax":
+        index = members.hyperedge[:, None].expand_as(values)
+        return pooled.scatter_reduce(0, index, values, "amax", include_self=False)
+    totals = pooled.index_add(0, members.hyperedge, values)
+    return totals / members.sizes[:, None] if how == "mean" else totals
+
+
+def _layer(size: ModelSettings, order: Order) -> nn.Module:
+    if size.kind == "mlp":
+        return Linear(1, order, size.width, size.width)
+    return EncoderLayer(
+        1,
+        order,
+        size.width,
+        attention_width=size.attention_width,
+        heads=size.heads,
+        mlp_width=size.mlp_width,
+        kernel=size.attention == "kernel",
+        dropout=size.dropout,
+    )
+
+
+def _mlp(widths: list[int], dropout: float) -> nn.Sequential:
+    return nn.Sequential(
+        *(
+            module
+            for step in pairwise(widths)
+            for module in (nn.GELU(), Dropout(dropout), nn.Linear(*step))
+        )
+    )
+
+
+import os
+
+INIT = float(os.environ.get("INIT", 0.1))

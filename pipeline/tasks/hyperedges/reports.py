@@ -1,0 +1,48 @@
+"""AUC and AUPR of the model and of the baselines, and their curves.
+
+Shape letters: R rows, K candidates of a row: its positive, then the negatives.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.tasks import Outputs
+from preprocess.graphs import Array
+from preprocess.hypergraph.pairs import BASELINES
+
+
+def metrics(outputs: Outputs) -> dict[str, float]:
+    """`new_*` are over the rows whose hyperedge the training file lacks, if it has any."""
+    from sklearn.metrics import average_precision_score, roc_auc_score
+
+    is_new = outputs["is_new"].astype(bool)
+    found = {}
+    for rows, chosen in [("", np.ones_like(is_new)), ("new_", is_new)]:
+        for scorer, name in [("", "model"), *((f"{name}_", name) for name in BASELINES)]:
+            if chosen.any():
+                labels, scores = _flat(outputs[name][chosen])
+                for metric, measure in [("auc", roc_auc_score), ("aupr", average_precision_score)]:
+                    is_finite = np.isfinite(scores).all()  # The trainer then stops the run.
+                    value = measure(labels, scores) if is_finite else np.nan
+                    found[rows + scorer + metric] = float(value)
+    return found
+
+
+def plot_curves(split: str, outputs: Outputs, file: Path) -> None:
+    from matplotlib.figure import Figure
+    from sklearn.metrics import precision_recall_curve
+
+    figure = Figure(figsize=(5, 4.5), layout="constrained")
+    axes = figure.add_subplot(xlabel="recall", ylabel="precision")
+    for name in ["model", *BASELINES]:
+        precision, recall, _ = precision_recall_curve(*_flat(outputs[name]))
+        axes.step(recall, precision, where="post", label=name.replace("_", " "))
+    axes.set_title(f"{split}, {len(outputs['model']):,} hyperedges")
+    axes.legend(loc="lower left")
+    figure.savefig(file, dpi=130)
+
+
+def _flat(scores: Array) -> tuple[Array, Array]:
+    """[R, K] -> labels and scores, [R K]"""
+    return np.tile(np.arange(scores.shape[1]) == 0, len(scores)), scores.ravel()

@@ -1,0 +1,1 @@
+"""Arithmetic on one large hypergraph, which preprocessing and training share."""

@@ -1,0 +1,224 @@
+"""Every layout of a hypergraph, and its splits."""
+
+import gzip
+import json
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from preprocess.errors import UserError
+from preprocess.settings import DataSettings
+from preprocess.sources import open_source
+from tests.hypergraphs import clustered, write_lines
+
+HYPEREDGES = clustered(40)
+TRIPLES = [(i % 5, i % 7, i % 3) for i in range(40)]
+
+
+def source(path, **settings):
+    return open_source(DataSettings(source="hypergraph", path=str(path), **settings))
+
+
+def read(path, **settings):
+    return source(path, **settings).hypergraph
+
+
+def numbered(graph):
+    return {split: sets.to_column().to_pylist() for split, sets in graph.sets.items()}
+
+
+def named(graph, split):
+    names = graph.nodes["name"].to_pylist()
+    return [[names[node] for node in members] for members in numbered(graph)[split]]
+
+
+def incidences():
+    return [{"edge": f"e{i}", "node": n} for i, members in enumerate(HYPEREDGES) for n in members]
+
+
+def write_benson(folder):
+    write_lines(folder / "b", [[len(members)] for members in HYPEREDGES])
+    write_lines(folder / "c", [[node] for members in HYPEREDGES for node in members])
+    write_lines(folder / "a", [[10**12 - i] for i in range(len(HYPEREDGES))])
+
+
+def padded(file):
+    rows = [members + [""] * (4 - len(members)) for members in HYPEREDGES]
+    write_lines(file, [["Node 1", "Node 2", "Node 3", "Node 4"], *rows], ",")
+
+
+def as_text(separator):
+    return "".join(separator.join(map(str, members)) + "\r\n" for members in HYPEREDGES)
+
+
+LAYOUTS = {
+    "ids from 1": lambda file: write_lines(file, HYPEREDGES, ",", lambda n: str(n + 1)),
+    "ids with gaps": lambda file: write_lines(file, HYPEREDGES, "\t", lambda n: str(999 - 7 * n)),
+    "names": lambda file: write_lines(file, HYPEREDGES, ";", lambda n: f"Zoë {n}"),
+    "from Windows": lambda file: file.write_text(f"# mine\r\n\r\n{as_text(', ')}", "utf-8-sig"),
+    "gzip": lambda file: file.write_bytes(gzip.compress(as_text("  ").encode())),
+    "benson": write_benson,
+    "hif": lambda file: file.write_text(json.dumps({"incidences": incidences()})),
+    "edge,node": lambda file: pd.DataFrame(incidences()).to_csv(file, sep=";"),
+    "edge,node in parquet": lambda file: pd.DataFrame(incidences()).to_parquet(file),
+    "members": lambda file: file.write_text(f"My title\n\nMembers\n{as_text(' ')}"),
+    "lists in parquet": lambda file: pd.DataFrame({"members": HYPEREDGES}).to_parquet(file),
+    "numbered columns": padded,
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_and_naming_is_the_same_hypergraph(layout, tmp_path):
+    LAYOUTS[layout](tmp_path / "data")
+    clean = read(write_lines(tmp_path / "clean", HYPEREDGES))
+    assert numbered(read(tmp_path / "data")) == numbered(clean)
+    assert [len(sets) for sets in clean.sets.values()] == [29, 3, 8]
+
+
+@pytest.mark.parametrize("title", ["", "Ratings of March\n\n", "Ratings,,\n"])
+def test_one_name_in_two_roles_is_two_nodes(tmp_path, title):
+    file = write_lines(tmp_path / "data", [["User", "Movie", "Tag"], *TRIPLES], ",")
+    file.write_text(title + file.read_text())
+    graph = read(file)
+    assert graph.summary["roles"] == ["user", "movie", "tag"]
+    assert len(graph.nodes) == 5 + 7 + 3 and graph.summary["counts"]["repeated_members"] == 0
+    assert len(read(file, columns=["tag", "user"]).nodes) == 3 + 5
+
+
+def test_the_user_can_say_whether_there_is_a_header(tmp_path):
+    file = write_lines(tmp_path / "data", [["ann", "bo"], *(f"c{c}" for c in "defgh")], ",")
+    assert "typed members in ann, bo" in read(file).summary["remarks"][0]
+    assert sum(map(len, read(file, header=False).sets.values())) == 6
+
+
+def test_dhne_is_read_without_its_pickle(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return pytest.fail, ("unpickled",)
+
+    counts = np.array([6, 7, 3])
+    train = {"train_data": np.array(TRIPLES[:30], float), "labels": np.array([Trap()])}
+    np.savez(tmp_path / "one", nums_type=counts, **train)
+    np.savez(tmp_path / "other", nums_type=counts, test_data=TRIPLES[30:])
+    graph = read(tmp_path)
+    assert named(graph, "test") == [list(map(str, triple)) for triple in TRIPLES[30:]]
+    assert len(graph.nodes) == graph.summary["known_nodes"] == 16
+    for arrays, message in [
+        ({"test_data": [Trap()]}, "plain numbers"),
+        ({"test_data": [[0, 7, 0]]}, "row 0: 7 is no whole number"),
+        ({"test_data": [[0, 0.5, 0]]}, "0.5 is no whole number"),
+    ]:
+        np.savez(tmp_path / "other", nums_type=counts, **arrays)
+        with pytest.raises(UserError, match=message):
+            read(tmp_path)
+
+
+def test_repeats_and_single_nodes_are_counted_and_no_row_is_lost(tmp_path):
+    first = HYPEREDGES[0]
+    odd = [first[::-1], [*first, first[0]], [5], [6, 6]]
+    graph = read(write_lines(tmp_path / "data", HYPEREDGES + odd))
+    counts = graph.summary["counts"]
+    assert [counts[k] for k in ("repeated_hyperedges", "repeated_members", "single_nodes")] == [
+        2
+    ] * 3
+    rows = [*np.concatenate([*graph.rows.values()]), *(note.row for note in graph.rejected)]
+    assert sorted(rows) == list(range(1, 45))
+
+
+@pytest.mark.parametrize("settings", [{"seed": 0}, {"seed": 1}, {"split": "time"}])
+def test_copies_stay_together(tmp_path, settings):
+    rows = [" ".join(map(str, members)) for members in HYPEREDGES + [h[::-1] for h in HYPEREDGES]]
+    times = pd.date_range("2024-01-01", periods=80)
+    pd.DataFrame({"members": rows, "date": times})[::-1].to_csv(tmp_path / "data", index=False)
+    graph = read(tmp_path / "data", **settings)
+    found = {split: Counter(map(frozenset, named(graph, split))) for split in graph.sets}
+    assert {count for counts in found.values() for count in counts.values()} == {2}
+    is_latest = set(found["test"]) == {frozenset(map(str, h)) for h in HYPEREDGES[-8:]}
+    assert is_latest == ("split" in settings)
+
+
+def test_a_files_own_split_is_kept_unless_another_is_asked_for(tmp_path):
+    splits = ["Train"] * 30 + ["val"] * 4 + ["test"] * 6
+    pd.DataFrame({"members": HYPEREDGES, "split": splits}).to_parquet(file := tmp_path / "data")
+    assert read(file).rows["valid"].tolist() == [30, 31, 32, 33]
+    assert len(read(file, split="random").rows["test"]) == 8
+
+
+def test_nodes_have_names_types_and_features(tmp_path):
+    write_lines(tmp_path / "edges", [[1, 2], [2, 3], [1, 3]])
+    (tmp_path / "people").write_text("node,name,type,age\n3,Cy,b,30\n1,Al,a,\n9,Di,a,9.5\n")
+    graph = read(tmp_path)
+    nodes = {node.pop("name"): node for node in graph.nodes.to_pylist()}
+    assert (nodes["9"]["alias"], nodes["9"]["features"]) == ("Di", [9.5])
+    assert [graph.summary["types"][nodes[name]["type"]] for name in "1239"] == ["a", "", "b", "a"]
+    assert (
+        read(tmp_path / "edges", nodes=str(tmp_path / "people")).nodes["alias"]
+        == graph.nodes["alias"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "message"),
+    [
+        ({"a": ""}, {}, "holds no hyperedge"),
+        ({"a": "1\n2\n"}, {}, "cannot tell nverts and simplices"),
+        ({"a": "2\n2\n", "b": "1\n2\n3\n"}, {}, "cannot tell nverts and simplices"),
+        ({"a": "1 2\n", "b": "3 4\n"}, {}, "name one file"),
+        ({"a": "1,2\n3,4\n5 6\n"}, {}, "line 3: '5 6' has another separator"),
+        ({"a": "my best data\n1 2\n3 4\n1 2 3 4\n"}, {}, "line 1 has words above"),
+        ({"a": "a,b\n1,2\n3,4\n1,2,3\n"}, {}, "line 4: 3 cells under a header of 2"),
+        ({"a": 'x,y\n"1,2\n'}, {}, "check its quotes"),
+        ({"a": "a,b\n1,2\n"}, {"columns": ["a", "c"]}, "has no 'c'"),
+        ({"a": "edge,node,split\n1,2,train\n1,3,test\n"}, {}, "'1' lies in two splits"),
+        ({"a": "members,split\n1 2,later\n"}, {}, "row 2 has the split 'later'"),
+        ({"a": "members,time\n1 2,01/02/2024\n"}, {"split": "time"}, "row 2 has the time"),
+        ({"a": "1 2\n"}, {"split": "time"}, "needs times"),
+        ({"a": "1 2\n", "b": "node,age\n1,old\n"}, {}, "row 2: the feature 'age' is 'old'"),
+        ({"a": "1 2\n", "b": "node,age\n1,2\n1,3\n"}, {}, "'1' is declared twice"),
+        ({"a": '{"incidences": [{"edge": 1}]}'}, {}, "incidences.0.node: Field required"),
+        ({"a": '{"metadata": ' + "[" * 5000}, {}, "not valid HIF"),
+        ({"a": "PAR1 and no more"}, {}, "not valid Parquet"),
+        ({"a": "1 \udce9\n"}, {}, "not UTF-8"),
+    ],
+)
+def test_a_fault_is_named(tmp_path, files, settings, message):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text, errors="surrogateescape")
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, **settings)
+
+
+@pytest.mark.realdata
+@pytest.mark.parametrize(
+    ("path", "hyperedges", "roles"),
+    [
+        ("GPS", 1436, 3),
+        ("MovieLens", 46_412, 3),
+        ("email-Enron", 10_883, 0),
+        ("house-committees", 341, 0),
+        ("contact-high-school-classes", 7818, 0),
+        ("cora-cit", 1579, 0),
+        ("hif/diseasome.json", 938, 0),
+        ("hif/e-coli.json", 141, 0),
+        ("hif/lesmis.hif.json", 402, 0),
+    ],
+)
+def test_real_hypergraphs(real_data, path, hyperedges, roles):
+    graph = read(real_data / "hypergraphs" / path)
+    assert sum(map(len, graph.sets.values())) + len(graph.rejected) == hyperedges
+    assert len(graph.summary["roles"] or []) == roles
+
+
+@pytest.mark.realdata
+def test_the_examples_of_the_interchange_format(real_data):
+    folder = real_data / "hypergraphs/hif"
+    valid, invalid = (sorted(folder.glob(f"HIF-{kind}compliant/*")) for kind in ("", "non-"))
+    assert (len(valid), len(invalid)) == (15, 16)
+    for file in valid:
+        reader = source(file)
+        assert [len(reader.convert(piece).table) for _, piece in reader.pieces()]
+    for file in invalid:
+        with pytest.raises(UserError, match=r"is not valid HIF: [\w.-]+: \w"):
+            read(file)
