@@ -1,4 +1,7 @@
-"""Shuffled molecules a second from the loader, on one core at batch 1024, indices included."""
+"""Shuffled molecules a second from the loader, on one core at batch 1024, indices included.
+
+It reads a whole epoch, with its shuffle, and at least 300 batches.
+"""
 
 import argparse
 import os
@@ -13,7 +16,7 @@ from hot import fuse_attention
 from pipeline.training.feed import feed
 from pipeline.training.memory import keep_freed_memory
 
-STEPS, CPU = 300, torch.device("cpu")
+LEAST_STEPS, CPU = 300, torch.device("cpu")
 VARIANTS = {"eager": [], "compiled": ["train.compile=true"], "fused": ["train.fused=true"]}
 
 
@@ -31,8 +34,9 @@ def main() -> None:
             settings = ["train.micro_batch_size=1024", *settings]
             job, task, model, loader = open_job(shards, "pcqm4m-base", *settings)
             fuse_attention(model, job.train.fused)
+            steps = range(max(LEAST_STEPS, job.train.steps_per_epoch(len(loader.split))))
             start = time.perf_counter()
-            rows = sum(step.rows for step in feed(task, loader, model, CPU, range(STEPS)))
+            rows = sum(step.rows for step in feed(task, loader, model, CPU, steps))
             figures[f"molecules_per_second_{name}"] = round(rows / (time.perf_counter() - start))
     show(figures | {"rows": len(loader.split), "shards": len(loader.split.tables)}, options.json)
 

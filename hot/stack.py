@@ -19,7 +19,7 @@ def steps_of(orders: Sequence[Order]) -> list[tuple[Order, Order]]:
 
 def prepare_layers(layers: Iterable[Any], structure: Structure) -> None:
     *inner, last = layers
-    for layer in inner:
+    for layer in {layer.signature: layer for layer in inner}.values():  # Like layers share indices.
         layer.prepare(structure.without_outputs())
     last.prepare(structure)
 

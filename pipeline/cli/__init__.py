@@ -21,6 +21,7 @@ from pipeline.cli.common import (
 )
 from pipeline.errors import RunError
 from pipeline.job_files import find_job, is_override, load_job, load_places, shipped_jobs
+from pipeline.training.memory import collect_garbage_rarely
 from preprocess.errors import UserError
 
 app = typer.Typer(
@@ -165,9 +166,7 @@ app.command()(manifest.manifest)
 
 
 def main() -> None:
-    # torch, MLflow and Ray import a million objects that never become garbage. Searching them,
-    # while they are imported and again on exit, would take longer than a short command's work.
-    gc.set_threshold(100_000)
+    collect_garbage_rarely()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A printed job is UTF-8 in any locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
@@ -178,4 +177,4 @@ def main() -> None:
         print(f"hot: {error}", file=sys.stderr)
         sys.exit(error.exit_status if isinstance(error, RunError) else 2)
     finally:
-        gc.freeze()
+        gc.freeze()  # Or every imported object would be searched on exit.

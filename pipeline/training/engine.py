@@ -4,19 +4,16 @@ import math
 from contextlib import nullcontext
 from typing import Any
 
-import deepspeed
 import torch
 import torch.nn.functional as F
-from deepspeed import utils as zero
 from torch import Tensor, nn
 
 from pipeline.settings import TrainSettings
 from pipeline.training.acceleration import accelerate
+from pipeline.training.lean_deepspeed import deepspeed
 from pipeline.training.state import Snapshot
 
-# We use none of DeepSpeed's extensions. It would run a compiler to see which it can build, and on
-# a CPU spend a minute building one.
-deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+zero = deepspeed.utils
 
 
 class DeepSpeedEngine:

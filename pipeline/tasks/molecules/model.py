@@ -118,5 +118,5 @@ def _encoder(size: ModelSettings, order: int, num_targets: int) -> Encoder | Equ
         in_width=size.width,
         out_width=num_targets,
         kernel=size.attention == "kernel",
-        **size.model_dump(exclude={"kind", "attention", "layers", "eigenvectors"}),
+        **size.model_dump(exclude={"kind", "hyperedges", "attention", "layers", "eigenvectors"}),
     )
