@@ -1,4 +1,4 @@
-# Hyperedge prediction on any hypergraph; set data.path.
+# Hyperedge prediction on any hypergraph.
 task: hyperedges
 data:
   source: hypergraph
@@ -7,7 +7,7 @@ model:
   width: 64
   attention_width: 16
   heads: 2
-  dropout: 0.1
+  dropout: 0.0
 train:
   steps: 1000
   batch_size: 512

@@ -9,11 +9,12 @@ from preprocess.settings import Settings
 
 class HyperedgeSettings(Settings):
     scaling: Literal["row", "column"] = "row"
-    input_dropout: float = Field(default=0.25, ge=0, lt=1)
+    input_dropout: float = Field(default=0.5, ge=0, lt=1)
     hide_batch: bool = True
     evidence: bool = True
     identity_path: bool = True
     scoring_layers: int = Field(default=2, ge=1, le=64)
+    scoring_dropout: float = Field(default=0.0, ge=0, lt=1)
     reconstruction: float = Field(default=0.0, ge=0)
 
 

@@ -73,9 +73,7 @@ def runs(tmp_path_factory):
         plan(("hyperedges", stage), 2, hyperedges(f"train.zero_stage={stage}"))
         plan(("hyperedges resumed", stage), 2, hyperedges(f"train.zero_stage={stage}"), 2)
         plan(("hyperedges resumed", stage), 2, runs["hyperedges resumed", stage])
-    plan(
-        "hyperedges on three", 3, hyperedges("model.dropout=0", "model.hyperedges.input_dropout=0")
-    )
+    plan("hyperedges on three", 3, hyperedges("model.hyperedges.input_dropout=0"))
     plan("hyperedges in bf16", 2, hyperedges("train.precision=bf16"))
     plan("hub", 2, new(3, "train.batch_size=1", data=hub))
     plan("clock", 1, new(1, "train.checkpoint_seconds=1e-9", "train.validate_every=100"))

@@ -142,7 +142,7 @@ def test_the_inputs_hold_the_training_split_alone_and_not_the_batch(run):
 def test_micro_batches_change_no_loss_and_an_empty_one_reaches_every_weight(
     run, tmp_path, settings
 ):
-    common = [*settings, "train.steps=3", "train.log_every=1", "model.dropout=0"]
+    common = [*settings, "train.steps=3", "train.log_every=1"]
     whole, parts = (
         hypergraph_run(
             run.job.data.path, tmp_path, *common, "model.hyperedges.input_dropout=0", size

@@ -10,7 +10,7 @@ from preprocess.graphs import Array
 from preprocess.hypergraph.pairs import count_pairs
 from preprocess.hypergraph.sets import NodeSets, find
 
-EVIDENCE_WIDTH = 11
+DEGREES, EVIDENCE_WIDTH = 3, 11
 
 
 class TrainingGraph:
@@ -34,7 +34,7 @@ class TrainingGraph:
 
     def degrees(self, counts: Array) -> Array:
         """[N, 3] log(1 + x) of a node's distinct hyperedges, their copies, and its neighbours."""
-        degrees = np.zeros((3, self.nodes), np.float32)
+        degrees = np.zeros((DEGREES, self.nodes), np.float32)
         degrees[:2, self.first[self.is_own]] = counts[:, self.is_own]
         degrees[2] = np.bincount(self.first, (counts[0] > 0) & ~self.is_own, self.nodes)
         return np.log1p(degrees.T)

@@ -16,8 +16,11 @@ from hot.stack import prepare_layers
 from hot.tuples import Members
 from pipeline.model_settings import ModelSettings
 from pipeline.tasks.hyperedges.batch import CandidateBatch, NodeInput
-from pipeline.tasks.hyperedges.graph import EVIDENCE_WIDTH
+from pipeline.tasks.hyperedges.graph import DEGREES, EVIDENCE_WIDTH
 from pipeline.tasks.hyperedges.stored import GraphSizes, StoredGraph
+
+INPUT_STD = 0.1
+DEGREE_SCALE = 4  # Brings the logarithms of degrees near 1.
 
 
 class HyperedgeModel(nn.Module):
@@ -25,9 +28,9 @@ class HyperedgeModel(nn.Module):
         super().__init__()
         self.settings, self.stored = size.hyperedges, StoredGraph(sizes)
         width, blocks = size.width, sizes.types if sizes.is_ordered else 1
-        self.input_weight = nn.Parameter(INIT * torch.randn(blocks * sizes.set_size, width))
+        self.input_weight = nn.Parameter(INPUT_STD * torch.randn(blocks * sizes.set_size, width))
         self.input_bias = nn.Parameter(torch.zeros(sizes.types, width))
-        dense = sizes.features + 3 * self.settings.evidence
+        dense = sizes.features + DEGREES * self.settings.evidence
         self.input_features = nn.Linear(dense, width, bias=False) if dense else None
         self.input_dropout, self.input_norm = (
             Dropout(self.settings.input_dropout),
@@ -35,10 +38,10 @@ class HyperedgeModel(nn.Module):
         )
         output = Hyperedges(sizes.types if sizes.is_ordered else None)
         self.layers = nn.ModuleList(_layer(size, order) for order in [*[1] * size.layers, output])
-        self.evidence = (
-            Evidence(width, output.size, size.dropout) if self.settings.evidence else None
+        self.fit = MemberFit(width, output.size) if self.settings.evidence else None
+        self.score = _mlp(
+            [width] * self.settings.scoring_layers + [1], self.settings.scoring_dropout
         )
-        self.score = _mlp([width] * self.settings.scoring_layers + [1], size.dropout)
 
     def prepare(self, structure: Structure) -> None:
         prepare_layers(self.layers, structure)
@@ -49,8 +52,8 @@ class HyperedgeModel(nn.Module):
         hyperedges = self.layers[-1](SparseTensor({NODE: nodes}, batch.structure)).hyperedges
         members = batch.structure.target.members
         assert members is not None
-        if self.evidence is not None:
-            hyperedges = hyperedges + self.evidence(nodes, batch.evidence, members)
+        if self.fit is not None:
+            hyperedges = hyperedges + self.fit(nodes, batch.evidence, members)
         logits = self.score(hyperedges).float()
         errors = torch.zeros_like(logits)
         if self.settings.reconstruction:
@@ -70,7 +73,7 @@ class HyperedgeModel(nn.Module):
         )
         total = total + self.input_bias.index_select(0, self.stored.types)
         if self.input_features is not None:
-            dense = [self.stored.features, *[degrees / 4] * self.settings.evidence]
+            dense = [self.stored.features, *[degrees / DEGREE_SCALE] * self.settings.evidence]
             total = total + self.input_features(torch.cat(dense, 1))
         first = total.tanh()
         nodes, structure = self.input_norm(first), batch.structure.without_outputs()
@@ -91,10 +94,10 @@ class HyperedgeModel(nn.Module):
         return squares / counts.clamp_min(1)
 
 
-class Evidence(nn.Module):
+class MemberFit(nn.Module):
     """How well each member fits the others: by its counts with them, and by their vectors."""
 
-    def __init__(self, width: int, size: int | None, dropout: float) -> None:
+    def __init__(self, width: int, size: int | None) -> None:
         super().__init__()
         self.size = size
         self.compared = nn.Linear(width, 2 * width)
@@ -147,8 +150,3 @@ def _mlp(widths: list[int], dropout: float) -> nn.Sequential:
             for module in (nn.GELU(), Dropout(dropout), nn.Linear(*step))
         )
     )
-
-
-import os
-
-INIT = float(os.environ.get("INIT", 0.1))
