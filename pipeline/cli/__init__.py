@@ -93,7 +93,8 @@ def predict(
 ) -> None:
     """Write INPUT's rows with their predictions, as CSV."""
     if embeddings and table and is_override(table):
-        table, overrides = None, [table, *(overrides or [])]
+        overrides = [table, *(overrides or [])]
+        table = None
     if embeddings == (table is not None):
         raise UserError("give either a CSV file to predict for, or --embeddings")
     places = load_places(overrides or [])

@@ -4,10 +4,12 @@ import csv
 import io
 import json
 import subprocess
+import sys
 
 import pytest
 
 from tests.cluster.jobs import following, newest_step, registry, settings, submit
+from tests.hypergraphs import clustered, hypergraph_settings, write_lines
 from tests.k8s.support import documents
 from tests.support import assert_one_whole_run, wait_for
 
@@ -41,6 +43,35 @@ def test_from_submit_to_a_prediction_in_a_third_process(lab):
     written += map(lab.s3.read, lab.s3.keys("whole/"))
     for name in ("AWS_SECRET_ACCESS_KEY", "RAY_AUTH_TOKEN"):
         assert not any(lab.environment[name].encode() in content for content in written)
+
+
+PYFUNC = """
+import sys, mlflow, pandas
+mlflow.set_tracking_uri(sys.argv[1])
+candidates = pandas.DataFrame({"id": "007", "members": ["0 3 4", "0 nobody"]})
+print(mlflow.pyfunc.load_model(sys.argv[2]).predict(candidates).to_json(orient="records"))
+"""
+
+
+def test_a_hypergraph_takes_the_same_way(lab):
+    lab.add_node()
+    lab.s3.upload(write_lines(lab.folder / "hypergraph/lines", clustered()).parent, "hypergraph")
+    uri = f"mlflow.tracking_uri={lab.tracking_uri}"
+    job = hypergraph_settings("s3://hot/hypergraph", "hot-work", "train.steps=100", uri)
+
+    report = json.loads(submit(lab, *job, "storage=s3://hot/hyperedges", "--wait").stdout)
+
+    assert report["rows"] == {"train": 144, "valid": 16, "test": 40}
+    assert report["repeated_hyperedges"] == 0 and report["metrics"]["test_auc"] > 0.8
+    (lab.folder / "candidates.csv").write_text("members\n4 0 3\n")
+    output = lab.hot("predict", report["model_uri"], "candidates.csv", uri).stdout
+    (row,) = csv.DictReader(io.StringIO(output))
+    command = [sys.executable, "-c", PYFUNC, lab.tracking_uri, report["model_uri"]]
+    known, unknown = json.loads(subprocess.check_output(command, cwd=lab.folder, env=lab.environment))
+    assert known["prediction"] == pytest.approx(float(row["prediction"]), abs=1e-6)
+    assert (unknown["id"], unknown["error"]) == ("007", "unknown node 'nobody'")
+    vectors = lab.hot("predict", report["model_uri"], "--embeddings", uri).stdout
+    assert len(vectors.splitlines()) == 1 + report["nodes"]
 
 
 def test_the_entrypoints_of_the_manifests_run_on_a_ray_cluster(lab):

@@ -1,7 +1,6 @@
 """Candidate hyperedges as a user writes them: by the names of their nodes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from pipeline.tasks import Columns
 from preprocess.errors import RowError, UserError
+from preprocess.graphs import Array
 from preprocess.hypergraph.names import MEMBERS, is_member_column, split_members
 from preprocess.hypergraph.sets import MAX_SIZE, NodeSets
 from preprocess.tables import plain_name
@@ -17,7 +17,7 @@ from preprocess.tables import plain_name
 class Directory:
     """Finds a node by its name, or else by its alias. `TYPE:NAME` tells namesakes apart."""
 
-    def __init__(self, spec: dict[str, Any], types: Sequence[int]) -> None:
+    def __init__(self, spec: dict[str, Any], types: Array) -> None:
         self.roles: list[str] | None = spec["roles"]
         self._types = [spec["types"][number] for number in types]
         self._nodes: dict[str, list[int]] = {}

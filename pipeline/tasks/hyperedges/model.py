@@ -37,7 +37,8 @@ class HyperedgeModel(nn.Module):
             nn.LayerNorm(width),
         )
         output = Hyperedges(sizes.types if sizes.is_ordered else None)
-        self.layers = nn.ModuleList(_layer(size, order) for order in [*[1] * size.layers, output])
+        self.layers = nn.ModuleList(_layer(size, 1) for _ in range(size.layers))
+        self.layers.append(_layer(size, output))
         self.fit = MemberFit(width, output.size) if self.settings.evidence else None
         self.score = _mlp(
             [width] * self.settings.scoring_layers + [1], self.settings.scoring_dropout
