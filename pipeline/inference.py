@@ -20,7 +20,7 @@ from pipeline.training.ranks import Ranks
 from pipeline.training.scoring import gather_outputs, split_metrics
 from preprocess.errors import UserError
 from preprocess.reader import Split
-from preprocess.shards import MANIFEST, Manifest
+from preprocess.shards import MANIFEST, NODES, Manifest
 from preprocess.sources import Converted
 from preprocess.storage import Location, write_then_rename
 from preprocess.tables import compressed_as_named
@@ -103,6 +103,8 @@ def _labelled(
     if not (folder.is_folder() and (folder / MANIFEST).is_file()):
         return task.labelled_rows(data, split, model)
     manifest = Manifest.read(folder)
+    if split == NODES:
+        raise UserError(f"{NODES} is a table beside the splits, and cannot be evaluated")
     tables = Split.open(folder, manifest, split, Location.of(places.local / "cache")).tables
     return (task.adapt_rows(table, manifest) for table in tables)
 

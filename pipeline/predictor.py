@@ -27,6 +27,8 @@ class Predictor:
         return cls(StoredModel.read(Location.of(folder)))
 
     def predict_frame(self, frame: "pd.DataFrame") -> "pd.DataFrame":
+        if frame.columns.has_duplicates:
+            raise UserError("the DataFrame has two columns of one name")
         cells = frame.rename(columns=str).astype(object)
         cells = cells.where(cells.notna(), None)
         inputs = {name: list(map(as_text, cells[name])) for name in self.columns_in([[*cells]])}
@@ -40,6 +42,8 @@ class Predictor:
         with open_table(path, self.columns_in) as table:
             if taken := [name for name in self.task.output_columns if name in table.header]:
                 raise UserError(f"{path} already has a column {taken[0]!r}; rename or remove it")
+            if len(table.columns) > 1:
+                warn(f"{path}: reading the columns {', '.join(table.columns)}")
             if table.title_lines:
                 warn(f"{path}: the header is on line {table.title_lines + 1}; rows start below it")
             yield as_csv([[*table.header, *self.task.output_columns]])

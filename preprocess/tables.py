@@ -9,6 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from preprocess.errors import UserError
@@ -138,7 +139,7 @@ def plain_name(name: str) -> str:
 
 def as_text(value: Any) -> str:
     """A typed cell as it would stand in a CSV file. Floats are how pandas keeps ids with gaps."""
-    if isinstance(value, list):
+    if isinstance(value, list | tuple | np.ndarray):
         return " ".join(f'"{name}"' for name in map(as_text, value) if name)
     if isinstance(value, float) and (value.is_integer() or value != value):
         return str(int(value)) if value == value else ""

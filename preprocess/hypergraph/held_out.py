@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 from preprocess.graphs import Array, list_column, matrix_column, narrow
 from preprocess.hypergraph.negatives import NEGATIVES, NegativeSampler, with_negatives
 from preprocess.hypergraph.pairs import baseline_scores
-from preprocess.hypergraph.sets import NodeSets, find
+from preprocess.hypergraph.sets import NodeSets
 
 CANDIDATES = 1 + NEGATIVES  # of a row
 
@@ -22,7 +22,7 @@ class HeldOut:
     sampler: NegativeSampler
     seed: int
     pair_counts: csr_array  # [N, N] of the training split
-    old: Array  # sorted keys of the hyperedges that are not new
+    is_new: Array  # [E] for each row of the split
 
     def complete(self, rows: pa.Table) -> pa.Table:
         """Adds to the columns `row`, `number` and `members`."""
@@ -33,13 +33,20 @@ class HeldOut:
             "negatives": list_column(
                 positives.sizes * NEGATIVES, pa.array(narrow(negatives.members))
             ),
-            "is_new": (find(self.old, positives.keys()) < 0).astype(np.uint8),
+            "is_new": self.is_new[rows["number"].to_numpy()].astype(np.uint8),
             **{
                 name: matrix_column(values.astype(np.float32).reshape(-1, CANDIDATES))
                 for name, values in scores.items()
             },
         }
         return pa.table({name: rows[name] for name in rows.column_names} | added)
+
+
+def first_sightings(keys: Array, old: Array) -> Array:
+    """[E] true at the first copy of each hyperedge that is not among the `old` keys."""
+    is_first = np.zeros(len(keys), bool)
+    is_first[np.unique(keys, return_index=True)[1]] = True
+    return is_first & ~np.isin(keys, old)
 
 
 def stored_negatives(rows: pa.Table) -> NodeSets:

@@ -2,13 +2,38 @@
 
 import re
 
+from preprocess.tables import plain_name
+
 MEMBERS = "members"
+FLOAT_ID = r"^(\d+)\.0+$"  # as pandas writes the ids of a column that has gaps
+_SYNONYMS = {
+    **dict.fromkeys(["edges", "edge_id", "hyperedge", "hyperedge_id"], "edge"),
+    **dict.fromkeys(["nodes", "node_id", "vertex"], "node"),
+    "timestamp": "time",
+}
+_NO_MEMBERS = re.compile(r"split|time|date|weight|label|edge|id|index|unnamed: \d+|__index.*|")
 
 
-def is_member_column(name: str) -> bool:
-    return re.fullmatch(r"(member|node)[ _]?\d+", name) is not None
+def column_name(cell: str) -> str:
+    name = plain_name(cell)
+    return _SYNONYMS.get(name.replace(" ", "_"), name)
+
+
+def member_columns(names: list[str]) -> tuple[list[str], bool]:
+    """Those of these columns that hold a member each, and whether their names are roles."""
+    others = [name for name in names if not _NO_MEMBERS.fullmatch(name)]
+    if len(numbered := [n for n in others if re.fullmatch(r"(member|node)[ _]?\d+", n)]) > 1:
+        return numbered, False
+    if {"source", "target"} <= {*others}:
+        return ["source", "target"], False
+    return others, len({name.rstrip("0123456789") for name in others}) > 1
 
 
 def split_members(cell: str) -> list[str]:
-    """Names with spaces between. One that holds a space stands in double quotes."""
-    return [quoted or bare for quoted, bare in re.findall(r'"([^"]+)"|(\S+)', cell)]
+    """Names with spaces between, in double quotes if they hold one; or a list as Python prints."""
+    if listed := re.fullmatch(r"\s*[\[(](.*)[\])]\s*", cell):
+        found = re.findall(r"""'([^']+)'|"([^"]+)"|([^\s,]+)""", listed[1])
+    else:
+        spaced = cell.replace(",", " ") if re.fullmatch(r"[\d\s,]+", cell) else cell
+        found = re.findall(r'"([^"]+)",?|(\S+?),?(?!\S)', spaced)
+    return list(map("".join, found))

@@ -67,7 +67,9 @@ def test_a_hypergraph_takes_the_same_way(lab):
     output = lab.hot("predict", report["model_uri"], "candidates.csv", uri).stdout
     (row,) = csv.DictReader(io.StringIO(output))
     command = [sys.executable, "-c", PYFUNC, lab.tracking_uri, report["model_uri"]]
-    known, unknown = json.loads(subprocess.check_output(command, cwd=lab.folder, env=lab.environment))
+    known, unknown = json.loads(
+        subprocess.check_output(command, cwd=lab.folder, env=lab.environment)
+    )
     assert known["prediction"] == pytest.approx(float(row["prediction"]), abs=1e-6)
     assert (unknown["id"], unknown["error"]) == ("007", "unknown node 'nobody'")
     vectors = lab.hot("predict", report["model_uri"], "--embeddings", uri).stdout

@@ -178,9 +178,12 @@ def test_candidates_by_name_and_each_rows_error(model, tmp_path):
     assert rows[2]["error"] == "unknown node 'nobody'" and "2 nodes are called" in rows[5]["error"]
     (row,) = predict(model, tmp_path, "a,b,c,d", "Ann Lee,4,,3")
     assert float(row["prediction"]) == pytest.approx(float(rows[0]["prediction"]), abs=1e-6)
+    (weighted,) = predict(model, tmp_path, "id,a,b,c,weight", "9,0,3,4.0,8")
+    assert weighted["prediction"] == row["prediction"]
     assert predict(model, tmp_path, "members") == []
-    with pytest.raises(UserError, match="need a header line"):
-        predict(model, tmp_path, "0,3,4", "0,3,5")
+    for header in ("0,3,4", "edge,node,type"):
+        with pytest.raises(UserError, match="need a header line"):
+            predict(model, tmp_path, header, "0,3,5")
 
 
 def test_typed_candidates_by_column_name_or_in_order(typed, tmp_path):
@@ -206,6 +209,18 @@ def test_other_hyperedges_are_evaluated_by_name(run, model, tmp_path):
         evaluate(run, model, hypergraph_run(file, tmp_path).shards)
     with pytest.raises(UserError, match="only the splits valid and test"):
         evaluate(run, model, split="train")
+
+
+def test_training_rows_of_a_file_are_not_taken_for_its_test_split(run, model, tmp_path):
+    table = pd.DataFrame({"members": HYPEREDGES, "split": ["train"] * 160 + ["test"] * 40})
+    table.to_csv(tmp_path / "all")
+    assert evaluate(run, model, tmp_path / "all")["rows"] == {"test": 40}
+    nodes = f"data.nodes={run.job.data.path}/nodes.csv"
+    other = hypergraph_run(
+        file := write_lines(tmp_path / "lines", HYPEREDGES), tmp_path, nodes, "train.steps=1"
+    )
+    with pytest.raises(UserError, match="evaluate on its shards"):
+        evaluate(other, trained(other), file)
 
 
 def test_node_embeddings_tell_the_groups_apart(model, tmp_path):

@@ -66,6 +66,13 @@ LAYOUTS = {
     "members": lambda file: file.write_text(f"My title\n\nMembers\n{as_text(' ')}"),
     "lists in parquet": lambda file: pd.DataFrame({"members": HYPEREDGES}).to_parquet(file),
     "numbered columns": padded,
+    "columns of one stem": lambda file: pd.DataFrame(HYPEREDGES).add_prefix("author").to_csv(file),
+    "pandas's own columns": lambda file: pd.DataFrame(HYPEREDGES).to_csv(file),
+    "lists in CSV": lambda file: pd.DataFrame({"members": HYPEREDGES}).to_csv(file),
+    "printed lists": lambda file: file.write_text(
+        "".join(f"{[*map(str, h)]}\n" for h in HYPEREDGES)
+    ),
+    "comments": lambda file: file.write_text("# edge, node\n" + as_text(" ").replace("\r", " # a")),
 }
 
 
@@ -127,16 +134,30 @@ def test_repeats_and_single_nodes_are_counted_and_no_row_is_lost(tmp_path):
     assert sorted(rows) == list(range(1, 45))
 
 
-@pytest.mark.parametrize("settings", [{"seed": 0}, {"seed": 1}, {"split": "time"}])
-def test_copies_stay_together(tmp_path, settings):
-    rows = [" ".join(map(str, members)) for members in HYPEREDGES + [h[::-1] for h in HYPEREDGES]]
-    times = pd.date_range("2024-01-01", periods=80)
-    pd.DataFrame({"members": rows, "date": times})[::-1].to_csv(tmp_path / "data", index=False)
-    graph = read(tmp_path / "data", **settings)
-    found = {split: Counter(map(frozenset, named(graph, split))) for split in graph.sets}
-    assert {count for counts in found.values() for count in counts.values()} == {2}
-    is_latest = set(found["test"]) == {frozenset(map(str, h)) for h in HYPEREDGES[-8:]}
-    assert is_latest == ("split" in settings)
+@pytest.mark.parametrize("seed", [0, 1])
+def test_copies_stay_together(tmp_path, seed):
+    graph = read(
+        write_lines(tmp_path / "data", HYPEREDGES + [h[::-1] for h in HYPEREDGES]), seed=seed
+    )
+    for split in graph.sets:
+        assert set(Counter(map(frozenset, named(graph, split))).values()) == {2}
+
+
+def test_a_split_by_time_keeps_the_future_out_of_training(tmp_path):
+    rows = [HYPEREDGES[0], *HYPEREDGES, HYPEREDGES[-1], HYPEREDGES[0]]
+    table = pd.DataFrame({"members": rows, "date": pd.date_range("2024-01-01", periods=43)})
+    table[::-1].to_csv(tmp_path / "data", index=False)
+    graph = read(tmp_path / "data", split="time")
+    days = {split: sorted(44 - lines) for split, lines in graph.rows.items()}
+    assert days == {"train": [*range(30)], "valid": [30, 31, 32], "test": [*range(33, 42)]}
+    assert [(note.row, "later split" in note.reason) for note in graph.rejected] == [(2, True)]
+
+
+def test_a_type_of_the_test_split_alone_is_not_among_the_models(tmp_path):
+    table = pd.DataFrame(incidences()).assign(type="person", split="train")
+    table.loc[table["edge"] == "e0", ["type", "split"]] = "robot", "test"
+    table.to_csv(tmp_path / "data")
+    assert read(tmp_path / "data").summary["types"] == ["person", ""]
 
 
 def test_a_files_own_split_is_kept_unless_another_is_asked_for(tmp_path):
@@ -166,7 +187,11 @@ def test_nodes_have_names_types_and_features(tmp_path):
         ({"a": "1\n2\n"}, {}, "cannot tell nverts and simplices"),
         ({"a": "2\n2\n", "b": "1\n2\n3\n"}, {}, "cannot tell nverts and simplices"),
         ({"a": "1 2\n", "b": "3 4\n"}, {}, "name one file"),
-        ({"a": "1,2\n3,4\n5 6\n"}, {}, "line 3: '5 6' has another separator"),
+        ({"a": "1,2\n3,4\n5 6\n"}, {}, "row 3: '5 6' stands for one node"),
+        ({"a": "name,nodes\nx,1 2\n"}, {}, "call a column of lists `members`"),
+        ({"a": "0,1,2\n4,5,\n4,6,7.0\n"}, {}, "line 1 may be a header"),
+        ({"a": "members,label\n1 2,1\n1 3,0\n"}, {}, "has negatives"),
+        ({"a": "user,item,set\n1,2,train\n1,3,test\n"}, {}, "'set' holds splits"),
         ({"a": "my best data\n1 2\n3 4\n1 2 3 4\n"}, {}, "line 1 has words above"),
         ({"a": "a,b\n1,2\n3,4\n1,2,3\n"}, {}, "line 4: 3 cells under a header of 2"),
         ({"a": 'x,y\n"1,2\n'}, {}, "check its quotes"),

@@ -19,7 +19,7 @@ from pipeline.model_settings import ModelSettings
 from pipeline.settings import Job
 from pipeline.tasks import Columns, Outputs, Prediction, Step, Task, shortest_float
 from pipeline.tasks.hyperedges import reports
-from pipeline.tasks.hyperedges.batch import CandidateBatch, node_input
+from pipeline.tasks.hyperedges.batch import CandidateBatch
 from pipeline.tasks.hyperedges.candidates import Directory
 from pipeline.tasks.hyperedges.model import HyperedgeModel
 from pipeline.tasks.hyperedges.stored import GraphSizes
@@ -49,7 +49,9 @@ class HyperedgePrediction(Task[CandidateBatch]):
         summary = manifest.summary
         return {
             "architecture": job.model.model_dump(),
-            "data": {key: manifest.description[key] for key in ("content", "settings")},
+            "data": {
+                key: manifest.description[key] for key in ("content", "node_table", "settings")
+            },
             **{key: summary[key] for key in ("roles", "types", "features")},
             "sizes": {
                 "nodes": summary["counts"]["nodes"],
@@ -159,7 +161,7 @@ class HyperedgePrediction(Task[CandidateBatch]):
     ) -> list[CandidateBatch]:
         graph, arrays, settings = model.stored.graph, model.stored.arrays, self.size.hyperedges
         counts = graph.counts if hidden is None else graph.counts_without(hidden)
-        nodes = node_input(graph, counts, arrays["types"] if self.is_ordered else None, settings)
+        nodes = model.whole_input if hidden is None else model.input_from(counts)
         one_set = Structure.from_tables(torch.zeros(graph.nodes, dtype=torch.int64), 1, {})
         batches = []
         for part in parts:

@@ -1,5 +1,6 @@
 """Candidate hyperedges as a user writes them: by the names of their nodes."""
 
+import re
 from collections import defaultdict
 from itertools import chain
 from typing import Any
@@ -9,9 +10,14 @@ import numpy as np
 from pipeline.tasks import Columns
 from preprocess.errors import RowError, UserError
 from preprocess.graphs import Array
-from preprocess.hypergraph.names import MEMBERS, is_member_column, split_members
+from preprocess.hypergraph.names import (
+    FLOAT_ID,
+    MEMBERS,
+    column_name,
+    member_columns,
+    split_members,
+)
 from preprocess.hypergraph.sets import MAX_SIZE, NodeSets
-from preprocess.tables import plain_name
 
 
 class Directory:
@@ -20,33 +26,36 @@ class Directory:
     def __init__(self, spec: dict[str, Any], types: Array) -> None:
         self.roles: list[str] | None = spec["roles"]
         self._types = [spec["types"][number] for number in types]
-        self._nodes: dict[str, list[int]] = {}
+        # In a typed hyperedge a name is looked up within its role.
+        self._nodes: dict[tuple[str | None, str], list[int]] = {}
         typed = [f"{kind}:{name}" for kind, name in zip(self._types, spec["names"], strict=True)]
-        for spellings in (typed * (len(spec["types"]) > 1), spec["aliases"], spec["names"]):
+        for spellings in (typed, spec["aliases"], spec["names"]):  # The last that fits holds.
             found = defaultdict(list)
             for node, spelling in enumerate(spellings):
-                found[spelling].append(node)
-            for spelling, nodes in found.items():  # Later spellings come first.
-                self._nodes[spelling] = nodes + self._nodes.get(spelling, []) * bool(self.roles)
+                found[self._types[node] if self.roles else None, spelling].append(node)
+            self._nodes |= found
 
     def columns_in(self, headers: list[list[str]]) -> list[str]:
         """`members`, or a column for each member."""
-        for header in headers:
-            names = list(map(plain_name, header))
-            if MEMBERS in names:
-                return [header[names.index(MEMBERS)]]
-            if self.roles and set(self.roles) <= set(names):
-                return [header[names.index(role)] for role in self.roles]
         roles = self.roles or []
-        wide = [cells for header in headers if len(cells := [*filter(str.strip, header)]) > 1]
-        header = next(iter(wide), [])
-        columns = [cell for cell in header if is_member_column(plain_name(cell))] or header
-        is_named = not all(map(is_member_column, roles))  # Then a column's place is not enough.
-        is_data = any(cell.strip() in self._nodes for cell in columns)
-        if len(columns) < 2 or is_named or is_data or len(roles) not in (0, len(columns)):
+        named = [{column_name(cell): cell for cell in header if cell.strip()} for header in headers]
+        for header in named:
+            for wanted in ([MEMBERS], roles):
+                if wanted and {*wanted} <= header.keys():
+                    return [header[name] for name in wanted]
+        header = next((header for header in named if len(header) > 1), {})
+        columns = [header[name] for name in member_columns([*header])[0]]
+        is_data = any(
+            (role, cell.strip()) in self._nodes for cell in columns for role in roles or [None]
+        )
+        if len(columns) < 2 or is_data or "node" in header or not self.takes(len(columns)):
             each = f"the columns {', '.join(roles)}" if roles else "a column for each member"
             raise UserError(f"the candidates need a header line with `{MEMBERS}`, or with {each}")
         return columns
+
+    def takes(self, columns: int) -> bool:
+        """Whether columns go by their place. Roles with names of their own go by those."""
+        return not self.roles or (columns == len(self.roles) and not member_columns(self.roles)[1])
 
     def read(self, columns: Columns) -> tuple[NodeSets, list[str | None]]:
         """The rows that can be scored, and each row's error."""
@@ -77,9 +86,11 @@ class Directory:
         return nodes
 
     def _node(self, name: str, role: str | None = None) -> int:
-        nodes = [n for n in self._nodes.get(name, []) if role in (None, self._types[n])]
+        nodes = self._nodes.get((role, name)) or self._nodes.get(
+            (role, re.sub(FLOAT_ID, r"\1", name))
+        )
         if not (name and nodes):
             raise RowError(f"unknown {role or 'node'} {name[:60]!r}")
-        if len(nodes) > 1 and not role:
+        if len(nodes) > 1:
             raise RowError(f"{len(nodes)} nodes are called {name[:60]!r}; use the id, or TYPE:NAME")
         return nodes[0]

@@ -8,42 +8,59 @@ import numpy as np
 from pipeline.tasks.hyperedges.candidates import Directory
 from pipeline.tasks.hyperedges.stored import StoredGraph
 from preprocess.errors import UserError
-from preprocess.hypergraph.held_out import HeldOut
+from preprocess.hypergraph.held_out import HeldOut, first_sightings
 from preprocess.hypergraph.negatives import NegativeSampler
 from preprocess.hypergraph.pairs import count_pairs
 from preprocess.settings import DataSettings
 from preprocess.shards import RowNote
 from preprocess.sources import Converted
 from preprocess.sources.hypergraph import HypergraphSource, numbered_rows
+from preprocess.sources.hypergraph.listing import Listing
+from preprocess.sources.hypergraph.splits import SPLITS, given_splits
 
 
 def read_labelled(
     path: str, split: str, spec: dict[str, Any], stored: StoredGraph
 ) -> Iterator[Converted]:
-    """A split of the files that the model was trained on, or every hyperedge of others."""
-    settings = DataSettings(source="hypergraph", path=path, **spec["data"]["settings"])
+    """A split of the files that the model was trained on. Of others, their own split or all."""
+    trained = spec["data"]
+    settings = DataSettings(source="hypergraph", path=path, **trained["settings"])
     source = HypergraphSource(settings)
-    if source.describe()["content"] == spec["data"]["content"]:
-        if not (pieces := [piece for name, piece in source.pieces() if name == split]):
-            raise UserError(f"{path} has no split {split!r}")
-        yield from map(source.convert, pieces)
+    if source.describe()["content"] != trained["content"]:
+        yield _by_name(source.listing(), split, spec, stored, settings.seed)
         return
-    listing, types = source.listing(), stored.node_types
-    names: list[list[str]] = [[] for _ in range(len(listing.hyperedges))]
-    members = listing.members
-    is_prefixed = "type" in members and not listing.roles and len(spec["types"]) > 1
+    if trained["node_table"]:
+        raise UserError(f"{path} was split together with data.nodes; evaluate on its shards")
+    if split not in SPLITS or not len(source.hypergraph.sets[split]):
+        raise UserError(f"{path} has no split {split!r}")
+    yield from (source.convert(piece) for name, piece in source.pieces() if name == split)
+
+
+def _by_name(
+    listing: Listing, split: str, spec: dict[str, Any], stored: StoredGraph, seed: int
+) -> Converted:
+    types, members, roles = stored.node_types, listing.members, listing.roles
+    directory = Directory(spec, types)
+    is_prefixed = "type" in members and not roles and any(spec["types"])
     spellings = members["type"] + ":" + members["name"] if is_prefixed else members["name"]
+    names: list[list[str]] = [[] for _ in range(len(listing.hyperedges))]
     for hyperedge, name in zip(members["hyperedge"], spellings, strict=True):
         names[hyperedge].append(name)
-    if listing.roles and spec["roles"] and sorted(listing.roles) == sorted(spec["roles"]):
-        names = [[row[listing.roles.index(role)] for role in spec["roles"]] for row in names]
-    sets, errors = Directory(spec, types).look_up(names)
-    rows, graph = listing.hyperedges["row"].to_numpy(), stored.graph
-    sampler = NegativeSampler(types, np.union1d(graph.keys, sets.keys()))
-    counts = count_pairs(graph.hyperedges, graph.copies, len(types))
-    table = numbered_rows(sets, rows[np.array([not error for error in errors], bool)])
-    yield Converted(
-        HeldOut(sampler, settings.seed, counts, graph.keys).complete(table) if len(sets) else table,
-        [RowNote(row=row, reason=error) for row, error in zip(rows, errors, strict=True) if error],
-        [],
+    if roles and sorted(roles) == sorted(spec["roles"] or []):
+        names = [[row[roles.index(role)] for role in spec["roles"]] for row in names]
+    elif roles and not directory.takes(len(roles)):
+        raise UserError(f"the model's roles are {', '.join(spec['roles'])}, not {', '.join(roles)}")
+    chosen = np.arange(len(names))
+    if "split" in listing.hyperedges:
+        chosen = np.flatnonzero(given_splits(listing.hyperedges) == split)
+    sets, errors = directory.look_up([names[place] for place in chosen])
+    rows, graph = listing.hyperedges["row"].to_numpy()[chosen], stored.graph
+    held_out = HeldOut(
+        NegativeSampler(types, np.union1d(graph.keys, sets.keys())),
+        seed,
+        count_pairs(graph.hyperedges, graph.copies, len(types)),
+        first_sightings(sets.keys(), graph.keys),
     )
+    table = numbered_rows(sets, rows[np.array([not error for error in errors], bool)])
+    notes = [RowNote(row=row, reason=why) for row, why in zip(rows, errors, strict=True) if why]
+    return Converted(held_out.complete(table) if len(sets) else table, notes, [])

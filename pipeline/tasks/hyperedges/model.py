@@ -3,7 +3,9 @@
 Shape letters: N nodes of the set, Z pairs with a count, T candidates, M their members, C channels.
 """
 
+from functools import cached_property
 from itertools import pairwise
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +17,10 @@ from hot.cpu import Dropout
 from hot.stack import prepare_layers
 from hot.tuples import Members
 from pipeline.model_settings import ModelSettings
-from pipeline.tasks.hyperedges.batch import CandidateBatch, NodeInput
+from pipeline.tasks.hyperedges.batch import CandidateBatch, NodeInput, node_input
 from pipeline.tasks.hyperedges.graph import DEGREES, EVIDENCE_WIDTH
 from pipeline.tasks.hyperedges.stored import GraphSizes, StoredGraph
+from preprocess.graphs import Array
 
 INPUT_STD = 0.1
 DEGREE_SCALE = 4  # Brings the logarithms of degrees near 1.
@@ -27,6 +30,8 @@ class HyperedgeModel(nn.Module):
     def __init__(self, size: ModelSettings, sizes: GraphSizes) -> None:
         super().__init__()
         self.settings, self.stored = size.hyperedges, StoredGraph(sizes)
+        self._is_ordered = sizes.is_ordered
+        self._encoded: tuple[Tensor, Tensor] | None = None  # shared by one evaluation's batches
         width, blocks = size.width, sizes.types if sizes.is_ordered else 1
         self.input_weight = nn.Parameter(INPUT_STD * torch.randn(blocks * sizes.set_size, width))
         self.input_bias = nn.Parameter(torch.zeros(sizes.types, width))
@@ -44,18 +49,33 @@ class HyperedgeModel(nn.Module):
             [width] * self.settings.scoring_layers + [1], self.settings.scoring_dropout
         )
 
+    def input_from(self, counts: Array) -> NodeInput:
+        roles = self.stored.arrays["types"] if self._is_ordered else None
+        return node_input(self.stored.graph, counts, roles, self.settings)
+
+    @cached_property
+    def whole_input(self) -> NodeInput:
+        return self.input_from(self.stored.graph.counts)
+
+    def train(self, mode: bool = True) -> Self:
+        self._encoded = None
+        return super().train(mode)
+
     def prepare(self, structure: Structure) -> None:
         prepare_layers(self.layers, structure)
 
     def forward(self, batch: CandidateBatch) -> Tensor:
         """[T, 2] each candidate's logit, and the decoder's mean error over its members."""
-        first, nodes = self.encode(batch)
+        first, nodes = self._encoded or self.encode(batch)
+        if not (self.training or torch.is_grad_enabled()):
+            self._encoded = first, nodes
         hyperedges = self.layers[-1](SparseTensor({NODE: nodes}, batch.structure)).hyperedges
         members = batch.structure.target.members
         assert members is not None
-        if self.fit is not None:
-            hyperedges = hyperedges + self.fit(nodes, batch.evidence, members)
-        logits = self.score(hyperedges).float()
+        with torch.autocast(nodes.device.type, enabled=False):  # In bf16 many scores would tie.
+            if self.fit is not None:
+                hyperedges = hyperedges + self.fit(nodes.float(), batch.evidence, members)
+            logits = self.score(hyperedges.float())
         errors = torch.zeros_like(logits)
         if self.settings.reconstruction:
             of_nodes = self._decoder_errors(first, batch.nodes)

@@ -13,7 +13,7 @@ from preprocess.hypergraph.pairs import BASELINES
 
 
 def metrics(outputs: Outputs) -> dict[str, float]:
-    """`new_*` are over the rows whose hyperedge the training file lacks, if it has any."""
+    """`new_*` are over the hyperedges that no earlier split holds, each once."""
     from sklearn.metrics import average_precision_score, roc_auc_score
 
     is_new = outputs["is_new"].astype(bool)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from preprocess.errors import UserError
-from preprocess.hypergraph.held_out import HeldOut
+from preprocess.hypergraph.held_out import HeldOut, first_sightings
 from preprocess.hypergraph.negatives import NegativeSampler
 from preprocess.hypergraph.pairs import count_pairs
 from preprocess.hypergraph.sets import NodeSets
@@ -34,10 +34,11 @@ class HypergraphSource(Source):
         files, nodes = self._files()
         # In a folder, a name can decide a file's part.
         sums = [[file.base_name * (len(files) > 1), checksum(file.data)] for file in files]
-        content = fingerprint([sums, nodes and checksum(nodes.data)])
+        content = fingerprint(sums)
         return {
             "dataset": f"hypergraph {content[:8]}",
             "content": content,
+            "node_table": nodes and checksum(nodes.data),
             "reader_version": READER_VERSION,
             "settings": self.settings.model_dump(exclude=_PLACES, exclude_defaults=True),
         }
@@ -75,10 +76,10 @@ class HypergraphSource(Source):
             old += graph.sets["valid"]
         else:
             types = types[: graph.summary["known_nodes"]]
-        sampler = NegativeSampler(types, np.unique((old + graph.sets[split]).keys()))
-        return HeldOut(
-            sampler, 2 * self.settings.seed + (split == "test"), counts, np.unique(old.keys())
-        )
+        keys = graph.sets[split].keys()
+        sampler = NegativeSampler(types, np.union1d(old.keys(), keys))
+        seed = 2 * self.settings.seed + (split == "test")
+        return HeldOut(sampler, seed, counts, first_sightings(keys, old.keys()))
 
     def _files(self) -> tuple[list[File], File | None]:
         path, nodes = self.settings.path, self.settings.nodes

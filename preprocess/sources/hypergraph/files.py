@@ -16,7 +16,9 @@ from preprocess.tables import needing_utf8
 MAX_BYTES = 2**31  # of one file, unpacked
 MAX_FILES = 64
 _CODECS = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
-_PAPERWORK = re.compile(r"(?i)readme|licen[cs]e|citation|thumbs\.db|desktop\.ini|~\$")
+_PAPERWORK = re.compile(
+    r"(?i)readme|licen[cs]e|citation|thumbs\.db|desktop\.ini|~\$|.*\.(png|jpe?g|svg|pdf|md|py|ipynb)$"
+)
 
 Kind = Literal["npz", "parquet", "json", "numbers", "text"]
 

@@ -106,6 +106,6 @@ def _nodes(attributes: pd.DataFrame) -> pd.DataFrame:
         for key, column in attributes.drop(
             columns=["type", "name", "label"], errors="ignore"
         ).items()
-        if all(isinstance(value, int | float) for value in column)
+        if column.notna().any() and all(isinstance(value, int | float) for value in column.dropna())
     }
     return pd.DataFrame({"name": attributes.index, **named, **features})

@@ -3,20 +3,25 @@
 import csv
 import re
 from collections import Counter
+from dataclasses import replace
 from itertools import chain, islice
 
 from preprocess.errors import UserError
+from preprocess.hypergraph.names import split_members
 from preprocess.sources.hypergraph.files import File
 from preprocess.sources.hypergraph.listing import Listing
 from preprocess.tables import DELIMITERS, MAX_TITLE_LINES, Record, numbered_records
 
 _SAMPLE_LINES = 200
-_SEVERAL_IDS = re.compile(r"\d+(?:[\s,;|]+\d+)+")
+_COMMENT = re.compile(r"^\s*#.*|\s#\s.*")
 
 
 def read_records(file: File) -> list[Record]:
-    """Each line that holds anything, with its cells. A line that begins with # is a comment."""
-    lines = ["" if line.lstrip().startswith("#") else line for line in file.lines()]
+    """Each line that holds anything, with its cells."""
+    lines = [_COMMENT.sub("", line) if "#" in line else line for line in file.lines()]
+    if all(line.lstrip()[:1] in "[(" for line in lines):  # Lists, as Python prints them.
+        listed = enumerate((split_members(line.strip().rstrip(",")) for line in lines), 1)
+        return [record for record in listed if record[1]]
     sample = list(
         islice((line for line in lines if re.search(r"\S[\s,;|]+\S", line)), _SAMPLE_LINES)
     )
@@ -40,6 +45,11 @@ def find_header(file: File, records: list[Record], is_table: bool) -> int | None
         return place
     (line, header), body = records[place], [cells for _, cells in records[place + 1 :]]
     words = set(filter(None, header))
+    if list(filter(None, header)) == list(map(str, range(len(words)))):  # as pandas names columns
+        if not header[0]:
+            return place
+        if any(not cell or "." in cell for cells in body[:_SAMPLE_LINES] for cell in cells):
+            raise UserError(f"{file.name}, line {line} may be a header; set data.header")
     if any(map(_is_number, words)) or not words.isdisjoint(chain.from_iterable(body)):
         return None
     if 2 * sum(len(cells) == len(header) for cells in body) > len(body):
@@ -54,12 +64,10 @@ def find_header(file: File, records: list[Record], is_table: bool) -> int | None
 
 def read_lines(file: File, records: list[Record]) -> Listing:
     names = [list(filter(None, cells)) for _, cells in records]
-    for (line, _), members in zip(records, names, strict=True):
-        if mixed := next(filter(_SEVERAL_IDS.fullmatch, members), None):
-            raise UserError(
-                f"{file.name}, line {line}: {mixed[:40]!r} has another separator than most lines"
-            )
-    return Listing.of_lists("one hyperedge a line", (line for line, _ in records), names)
+    listing = Listing.of_lists("one hyperedge a line", (line for line, _ in records), names)
+    comments = len(re.findall(r"(?m)^[ \t]*#", file.text))
+    remark = f"{comments:,} line(s) of {file.name} begin with #, and are comments."
+    return replace(listing, remarks=(remark,) if comments else ())
 
 
 def _is_number(cell: str) -> bool:

@@ -20,7 +20,7 @@ from preprocess.settings import DataSettings
 from preprocess.shards import RowNote
 from preprocess.sources.hypergraph import limits
 from preprocess.sources.hypergraph.listing import FEATURE, Listing
-from preprocess.sources.hypergraph.splits import SPLITS, assign_splits
+from preprocess.sources.hypergraph.splits import SPLITS, TOO_LATE, assign_splits
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ def number_nodes(listing: Listing, settings: DataSettings) -> Hypergraph:
     sets = NodeSets(members["id"].to_numpy(np.int64), sizes).take(usable)
     hyperedges, keys = listing.hyperedges.iloc[usable], sets.keys()
     splits = assign_splits(hyperedges, keys, settings)
+    faults[usable[splits == TOO_LATE]] = TOO_LATE
     chosen = {split: np.flatnonzero(splits == split)[: settings.max_rows] for split in SPLITS}
     train, valid, test = (sets.take(chosen[split]) for split in SPLITS)
 
@@ -51,7 +52,7 @@ def number_nodes(listing: Listing, settings: DataSettings) -> Hypergraph:
     order = pd.unique(np.concatenate([known, test.members]))
     number = np.zeros(len(nodes), np.int64)
     number[order] = np.arange(len(order))
-    table, about_nodes = _node_table(nodes.iloc[order], listing.roles)
+    table, about_nodes = _node_table(nodes.iloc[order], len(known), listing.roles)
     rows, sizes_in_train = listing.hyperedges["row"].to_numpy(), train.distinct()[0].sizes
     pairs = (sizes_in_train**2).sum()
     limits.require_at_most(limits.MAX_PAIRS, pairs, "pairs of members in the training hyperedges")
@@ -63,6 +64,11 @@ def number_nodes(listing: Listing, settings: DataSettings) -> Hypergraph:
         "test_only_nodes": len(np.setdiff1d(test.members, (train + valid).members)),
         "test_rows_in_training": int(np.isin(test.keys(), (train + valid).keys()).sum()),
     }
+    remarks = [f"Read as {listing.layout}.", *listing.remarks]
+    if features := about_nodes["features"]:
+        remarks.append(f"The nodes' features are {', '.join(features)}.")
+    if idle := len(np.setdiff1d(declared, node_of_member)):
+        remarks.append(f"{idle:,} of the {len(declared):,} declared nodes are in no hyperedge.")
     return Hypergraph(
         table,
         {
@@ -73,7 +79,7 @@ def number_nodes(listing: Listing, settings: DataSettings) -> Hypergraph:
         [RowNote(row=rows[i], reason=faults[i]) for i in np.flatnonzero(faults != "")],
         {
             "counts": counts,
-            "remarks": [f"Read as {listing.layout}.", *listing.remarks],
+            "remarks": remarks,
             "roles": listing.roles,
             "known_nodes": len(known),
             "distinct_training_hyperedges": len(sizes_in_train),
@@ -115,9 +121,13 @@ def _faults(listing: Listing, sizes: Array) -> Array:
     return faults
 
 
-def _node_table(nodes: pd.DataFrame, roles: list[str] | None) -> tuple[pa.Table, dict[str, Any]]:
+def _node_table(
+    nodes: pd.DataFrame, known: int, roles: list[str] | None
+) -> tuple[pa.Table, dict[str, Any]]:
     text = nodes.reindex(columns=["name", "alias", "type"]).astype(object).fillna("")
-    types = roles or list(text["type"].unique())
+    # A type that only the test split has is the blank one, so that it cannot change the model.
+    types = roles or list(dict.fromkeys([*text["type"].iloc[:known], ""]))
+    text["type"] = text["type"].where(text["type"].isin(types), "")
     limits.require_at_most(limits.MAX_TYPES, len(types), "types of node")
     columns = {name: pa.array(text[name], pa.string()) for name in ("name", "alias")}
     columns["type"] = narrow(pd.Index(types).get_indexer(text["type"]))

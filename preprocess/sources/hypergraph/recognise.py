@@ -6,6 +6,7 @@ from dataclasses import replace
 import pandas as pd
 
 from preprocess.errors import UserError
+from preprocess.hypergraph.names import FLOAT_ID
 from preprocess.settings import DataSettings
 from preprocess.sources.hypergraph import lines, table
 from preprocess.sources.hypergraph.benson import read_benson
@@ -29,6 +30,7 @@ def read_listing(files: list[File], nodes: File | None, settings: DataSettings) 
             nodes = files.pop(files.index(file))
             break
     listing, read = _read_hyperedges(files, frames, settings)
+    listing = _with_whole_names(listing)
     if nodes:
         listing = replace(listing, nodes=table.read_nodes(nodes, table.known_table(nodes)))
     elif named := next(((f, n) for f in beside if (n := _node_names(f)) is not None), None):
@@ -49,7 +51,7 @@ def _read_hyperedges(
     others = [file for file in files if file not in numbers]
     if len(numbers) > 1 or (numbers and not others):
         return read_benson(numbers), numbers
-    splits = {SPLIT_NAMES.get(re.split(r"[._-]", file.base_name)[0]): file for file in others}
+    splits = {_split_in_name(file): file for file in others}
     if len(splits) == len(others) > 1 and "train" in splits and None not in splits:
         order = [split for split in ("train", "valid", "test") if split in splits]
         return join_splits({split: read(splits[split]) for split in order}), others
@@ -74,6 +76,26 @@ def _read_file(file: File, frame: pd.DataFrame | None, settings: DataSettings) -
             return lines.read_lines(file, records)
         frame = table.frame_of(file, records[place][1], records[place + 1 :])
     return table.read_hyperedges(file, frame, settings.columns)
+
+
+def _split_in_name(file: File) -> str | None:
+    return next(filter(None, map(SPLIT_NAMES.get, re.split(r"[._ -]", file.base_name))), None)
+
+
+def _with_whole_names(listing: Listing) -> Listing:
+    """Refuses a name that is several ids, and reads `2.0` among ids as `2`."""
+    members, names = listing.members, listing.members["name"]
+    if len(mixed := members[names.str.fullmatch(r"\d+(?:[\s,;|]+\d+)+")]):
+        row = listing.hyperedges["row"].iloc[mixed["hyperedge"].iloc[0]]
+        raise UserError(
+            f"row {row}: {mixed['name'].iloc[0][:40]!r} stands for one node, but looks like several;"
+            " keep to one separator, and call a column of lists `members`"
+        )
+    if not names.str.fullmatch(r"\d*(?:\.0+)?").all():
+        return listing
+    return replace(
+        listing, members=members.assign(name=names.str.replace(FLOAT_ID, r"\1", regex=True))
+    )
 
 
 def _node_names(file: File) -> pd.DataFrame | None:

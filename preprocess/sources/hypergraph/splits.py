@@ -11,6 +11,7 @@ from preprocess.graphs import Array
 from preprocess.settings import DataSettings
 
 SPLITS = ["train", "valid", "test"]
+TOO_LATE = "a copy of an earlier hyperedge, from the time of a later split"
 SPLIT_NAMES = {split: split for split in SPLITS} | {
     "training": "train",
     "val": "valid",
@@ -20,9 +21,9 @@ SPLIT_NAMES = {split: split for split in SPLITS} | {
 
 
 def assign_splits(hyperedges: pd.DataFrame, keys: Array, settings: DataSettings) -> Array:
-    """[E] names of splits. Whichever of test and valid the file lacks is carved from train."""
+    """[E] splits, or `TOO_LATE`. Of test and valid, what the file lacks is carved from train."""
     is_given = "split" in hyperedges and settings.split == "auto"
-    splits = _given_splits(hyperedges) if is_given else np.full(len(keys), "train", object)
+    splits = given_splits(hyperedges) if is_given else np.full(len(keys), "train", object)
     times = _times(hyperedges) if settings.split == "time" else None
     for held, share in [("test", settings.test_share), ("valid", settings.valid_share)]:
         if share and not (splits == held).any():
@@ -34,11 +35,14 @@ def assign_splits(hyperedges: pd.DataFrame, keys: Array, settings: DataSettings)
             if times is None:
                 distinct = np.random.RandomState(settings.seed).permutation(len(found))[distinct]
             kept = max(1, len(found) - max(1, round(share * len(found))))
-            splits[rows[distinct >= kept]] = held
+            is_held = distinct >= kept
+            if times is not None and is_held.any():  # Training must not see the future.
+                splits[rows[times[rows] > times[rows[is_held]].min()]] = TOO_LATE
+            splits[rows[is_held]] = held
     return splits
 
 
-def _given_splits(hyperedges: pd.DataFrame) -> Array:
+def given_splits(hyperedges: pd.DataFrame) -> Array:
     splits = hyperedges["split"].fillna("").astype(str).str.lower().map(SPLIT_NAMES)
     _refuse(hyperedges, splits.isna(), "split", "train, valid or test")
     return splits.to_numpy(object, copy=True)

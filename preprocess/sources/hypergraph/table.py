@@ -1,6 +1,6 @@
 """Tables, in CSV or Parquet: `edge,node` rows, a `members` column, or a column for each member."""
 
-import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -8,14 +8,12 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from preprocess.errors import UserError
-from preprocess.hypergraph.names import MEMBERS, is_member_column, split_members
+from preprocess.hypergraph.names import MEMBERS, column_name, member_columns, split_members
 from preprocess.sources.hypergraph.files import File
 from preprocess.sources.hypergraph.limits import MAX_ROLES, require_at_most
 from preprocess.sources.hypergraph.listing import FEATURE, Listing
-from preprocess.tables import Record, as_text, header_candidates, plain_name, read_table
-
-_SYNONYMS = {"edge_id": "edge", "hyperedge": "edge", "node_id": "node", "timestamp": "time"}
-_NO_MEMBERS = re.compile(r"split|time|date|weight|edge|id|index|unnamed: \d+|__index_level_\d+__|")
+from preprocess.sources.hypergraph.splits import SPLIT_NAMES
+from preprocess.tables import Record, as_text, header_candidates, read_table
 
 
 def known_table(file: File) -> pd.DataFrame | None:
@@ -23,7 +21,9 @@ def known_table(file: File) -> pd.DataFrame | None:
     if file.kind == "parquet":
         return _read_parquet(file)
     for cells in header_candidates(file.lines()) if file.kind == "text" else []:
-        if key := next((cell for cell in cells if _column_name(cell) in ("node", MEMBERS)), None):
+        is_comment = "".join(cells).lstrip().startswith("#") and len(cells[0].strip()) > 1
+        keys = (cell for cell in cells if column_name(cell) in ("node", MEMBERS))
+        if not is_comment and (key := next(keys, None)):
             table = read_table(file.name, file.lines(), [key])
             return frame_of(file, table.header, list(table.rows))
     return None
@@ -47,16 +47,21 @@ def is_node_table(frame: pd.DataFrame) -> bool:
 
 
 def read_hyperedges(file: File, frame: pd.DataFrame, columns: list[str] | None) -> Listing:
+    labels = frame.get("label", pd.Series(dtype=str)).str.lower()
+    if labels.isin(["0", "1", "false", "true"]).all() and labels.isin(["0", "false"]).any():
+        raise UserError(f"{file.name} has negatives in its column `label`; keep the true rows only")
+    shared = _split_and_time(frame)
     if columns is None and {"edge", "node"} <= {*frame}:
-        return _read_incidences(file, frame)
-    if columns is None and MEMBERS in frame:
-        names = [split_members(cell) for cell in frame[MEMBERS]]
-        listing = Listing.of_lists("a column of members", frame.index, names)
+        listing, used = _read_incidences(file, frame), ["edge", "node", "type"]
     else:
-        listing = _read_member_columns(file, frame, columns)
-    return listing.with_columns(
-        **{name: c.to_numpy() for name, c in _split_and_time(frame).items()}
-    )
+        if columns is None and MEMBERS in frame:
+            names, used = [split_members(cell) for cell in frame[MEMBERS]], [MEMBERS]
+            listing = Listing.of_lists("a column of members", frame.index, names)
+        else:
+            listing, used = _read_member_columns(file, frame, columns)
+        listing = listing.with_columns(**{name: cells.to_numpy() for name, cells in shared.items()})
+    unused = [name for name in frame if name not in [*used, "split", "time", "date"]]
+    return replace(listing, remarks=tuple(f"The column {name!r} is not used." for name in unused))
 
 
 def read_nodes(file: File, frame: pd.DataFrame | None) -> pd.DataFrame:
@@ -91,10 +96,13 @@ def _read_incidences(file: File, frame: pd.DataFrame) -> Listing:
     return Listing("edge,node rows", hyperedges, members.assign(hyperedge=numbers))
 
 
-def _read_member_columns(file: File, frame: pd.DataFrame, given: list[str] | None) -> Listing:
-    numbered = list(filter(is_member_column, frame))
-    others = [name for name in frame if not _NO_MEMBERS.fullmatch(name)]
-    columns = [*map(_column_name, given)] if given else numbered or others
+def _read_member_columns(
+    file: File, frame: pd.DataFrame, given: list[str] | None
+) -> tuple[Listing, list[str]]:
+    columns, is_typed = member_columns([*frame])
+    if given:
+        columns = list(dict.fromkeys(map(column_name, given)))
+        is_typed = member_columns(columns) != (columns, False)
     if missing := [name for name in columns if name not in frame]:
         raise UserError(f"data.columns: {file.name} has no {missing[0]!r}, only {', '.join(frame)}")
     if len(columns) < 2:
@@ -102,12 +110,16 @@ def _read_member_columns(file: File, frame: pd.DataFrame, given: list[str] | Non
             f"{file.name} needs the columns edge and node, a column members, or one for each "
             f"member; it has {', '.join(frame) or 'none'}"
         )
+    for name in columns:
+        if len(frame) and frame[name].str.lower().isin([*SPLIT_NAMES]).all():
+            raise UserError(f"{file.name}: the column {name!r} holds splits; call it `split`")
     names, shown = frame[columns].to_numpy().tolist(), ", ".join(columns[:MAX_ROLES])
-    if columns == numbered or {*columns} == {"source", "target"}:
+    if is_typed:
+        require_at_most(MAX_ROLES, len(columns), f"typed columns in {file.name}")
+    else:
         names = [list(filter(None, row)) for row in names]
-        return Listing.of_lists(f"a table of untyped members in {shown}", frame.index, names)
-    require_at_most(MAX_ROLES, len(columns), f"typed columns in {file.name}")
-    return Listing.of_lists(f"a table of typed members in {shown}", frame.index, names, columns)
+    layout = f"a table of {'typed' if is_typed else 'untyped'} members in {shown}"
+    return Listing.of_lists(layout, frame.index, names, columns if is_typed else None), columns
 
 
 def _split_and_time(frame: pd.DataFrame) -> pd.DataFrame:
@@ -126,11 +138,7 @@ def _read_parquet(file: File) -> pd.DataFrame:
 
 def _named(file: File, frame: pd.DataFrame, header: list[str]) -> pd.DataFrame:
     """Without the columns that have no name, such as pandas's index."""
-    names = pd.Index(map(_column_name, header))
+    names = pd.Index(map(column_name, header))
     if len(twice := names[names.duplicated() & (names != "")]):
         raise UserError(f"{file.name} has two columns for {twice[0]!r}")
     return frame.set_axis(names, axis=1).loc[:, names != ""]
-
-
-def _column_name(cell: str) -> str:
-    return _SYNONYMS.get(plain_name(cell), plain_name(cell))
