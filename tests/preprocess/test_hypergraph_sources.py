@@ -49,6 +49,10 @@ def padded(file):
     write_lines(file, [["Node 1", "Node 2", "Node 3", "Node 4"], *rows], ",")
 
 
+def ragged():
+    return pd.DataFrame([dict(enumerate(members)) for members in HYPEREDGES])
+
+
 def as_text(separator):
     return "".join(separator.join(map(str, members)) + "\r\n" for members in HYPEREDGES)
 
@@ -66,8 +70,8 @@ LAYOUTS = {
     "members": lambda file: file.write_text(f"My title\n\nMembers\n{as_text(' ')}"),
     "lists in parquet": lambda file: pd.DataFrame({"members": HYPEREDGES}).to_parquet(file),
     "numbered columns": padded,
-    "columns of one stem": lambda file: pd.DataFrame(HYPEREDGES).add_prefix("author").to_csv(file),
-    "pandas's own columns": lambda file: pd.DataFrame(HYPEREDGES).to_csv(file),
+    "columns of one stem": lambda file: ragged().add_prefix("author").to_csv(file),
+    "pandas's own columns": lambda file: ragged().to_csv(file),
     "lists in CSV": lambda file: pd.DataFrame({"members": HYPEREDGES}).to_csv(file),
     "printed lists": lambda file: file.write_text(
         "".join(f"{[*map(str, h)]}\n" for h in HYPEREDGES)

@@ -45,9 +45,8 @@ class Directory:
                     return [header[name] for name in wanted]
         header = next((header for header in named if len(header) > 1), {})
         columns = [header[name] for name in member_columns([*header])[0]]
-        is_data = any(
-            (role, cell.strip()) in self._nodes for cell in columns for role in roles or [None]
-        )
+        cells = {cell.strip() for cell in columns}
+        is_data = any(spelling in cells for _, spelling in self._nodes)
         if len(columns) < 2 or is_data or "node" in header or not self.takes(len(columns)):
             each = f"the columns {', '.join(roles)}" if roles else "a column for each member"
             raise UserError(f"the candidates need a header line with `{MEMBERS}`, or with {each}")

@@ -88,8 +88,8 @@ def _with_whole_names(listing: Listing) -> Listing:
     if len(mixed := members[names.str.fullmatch(r"\d+(?:[\s,;|]+\d+)+")]):
         row = listing.hyperedges["row"].iloc[mixed["hyperedge"].iloc[0]]
         raise UserError(
-            f"row {row}: {mixed['name'].iloc[0][:40]!r} stands for one node, but looks like several;"
-            " keep to one separator, and call a column of lists `members`"
+            f"row {row}: {mixed['name'].iloc[0][:40]!r} stands for one node, but looks like"
+            " several; keep to one separator, and call a column of lists `members`"
         )
     if not names.str.fullmatch(r"\d*(?:\.0+)?").all():
         return listing
