@@ -34,7 +34,7 @@ def test_it_learns_and_its_stored_weights_predict(run):
     assert progress.best_value < 0.5 * task.scale[0]
 
     model.load_state_dict(load(save(reporter.checkpoints[60].weights)))
-    predict = task.predictor(model.eval())
+    predict = task.predictor(model.eval()).predict
     alone = predict({"smiles": ["c1ccccc1CCO"]})["prediction"]
     among = predict({"smiles": ["C", "C1CC", "c1ccccc1CCO", "[Na+].[Cl-]", "C" * 9, "C" * 80]})
     assert [error is not None for error in among["error"]] == [False, True] + [False] * 4
@@ -51,7 +51,7 @@ def test_an_empty_batch_reaches_every_parameter(run):
 def test_a_molecule_too_large_for_softmax_is_an_error_of_its_row(pcqm, tmp_path, monkeypatch):
     run = small_run(pcqm, tmp_path, *VARIANTS["softmax"])
     task, model = new_model(run)
-    found = task.predictor(model.eval())({"smiles": ["C" * 2001, "CCO"]})
+    found = task.predictor(model.eval()).predict({"smiles": ["C" * 2001, "CCO"]})
     assert found["prediction"][0] is None and "2001 atoms" in found["error"][0]
     assert found["prediction"][1] is not None and found["error"][1] is None
 
