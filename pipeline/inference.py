@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from torch import nn
 
 from pipeline.console import Console
@@ -24,8 +23,6 @@ from preprocess.shards import MANIFEST, NODES, Manifest
 from preprocess.sources import Converted
 from preprocess.storage import Location, write_then_rename
 from preprocess.tables import compressed_as_named
-
-EVALUATION_ROWS = 256
 
 
 def open_model(reference: str, places: Places) -> StoredModel:
@@ -47,10 +44,10 @@ def predict(model: StoredModel, table: Path, output: Path | None, console: Conso
         bar.update(done)
 
     with console.bar("Predicting", None, "row", delay=2) as bar:
-        _write(Predictor(model).predict_csv(table, console.say, on_rows), output)
+        _write(Predictor(model).predict_file(table, console.say, on_rows), output)
     if failed := counts["failed"]:
-        total = counts.total()
-        console.say(f"{failed:,} of {total:,} rows have no prediction; see the column `error`.")
+        hint = "; see the column `error`" * ("error" in model.task.output_columns)
+        console.say(f"{failed:,} of {counts.total():,} rows have no prediction{hint}.")
     return {"output": str(output), "rows": {"predicted": counts["predicted"]}, "rejected": failed}
 
 
@@ -85,8 +82,8 @@ def evaluate(
                 console.say(f"Row {note.row} was rejected: {note.reason}")
             rejected += len(converted.rejected)
             rows += len(converted.table)
-            for batch in converted.table.to_batches(EVALUATION_ROWS):
-                parts.append(gather_outputs(task, model, [pa.table(batch)], Ranks()))
+            for batch in task.evaluation_batches(converted.table):
+                parts.append(gather_outputs(task, model, [batch], Ranks()))
                 bar.update(len(batch))
     if not parts:
         raise UserError(f"{data} has no row that can be evaluated")

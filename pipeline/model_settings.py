@@ -18,6 +18,13 @@ class HyperedgeSettings(Settings):
     reconstruction: float = Field(default=0.0, ge=0)
 
 
+class PairSettings(Settings):
+    identity_path: bool = True
+    scoring_layers: int = Field(default=1, ge=0, le=64)
+    scoring_width: int = Field(default=256, ge=1, le=16384)
+    soft_f1: float = Field(default=0.0, ge=0)
+
+
 class ModelSettings(Settings):
     kind: Literal["encoder", "mlp", "laplacian"] = "encoder"
     attention: Literal["kernel", "softmax"] = "kernel"
@@ -31,6 +38,7 @@ class ModelSettings(Settings):
     eigenvectors: int = Field(default=8, ge=1, le=256)
     dropout: float = Field(default=0.1, ge=0, lt=1)
     hyperedges: HyperedgeSettings = HyperedgeSettings()
+    pairs: PairSettings = PairSettings()
 
     @model_validator(mode="after")
     def _heads_divide_widths(self) -> Self:

@@ -1,4 +1,4 @@
-"""Predictions from a stored model, for a DataFrame or a CSV file."""
+"""Predictions from a stored model, for a DataFrame or a file."""
 
 import csv
 import io
@@ -20,25 +20,58 @@ CHUNK_ROWS = 1024
 class Predictor:
     def __init__(self, stored: StoredModel) -> None:
         self.task = stored.task
-        self.columns_in, self.predict_columns = self.task.predictor(stored.build())
+        self.columns_in, self.predict_columns, self._own_rows = self.task.predictor(stored.build())
 
     @classmethod
     def open(cls, folder: str) -> "Predictor":
         return cls(StoredModel.read(Location.of(folder)))
+
+    def predict_rows(self, rows: list[dict[str, str]]) -> list[dict[str, Any]]:
+        """Without the cells that are None."""
+        columns = self.columns_in([list(row) for row in rows])
+        made = self.predict_columns({name: [row.get(name, "") for row in rows] for name in columns})
+        found = [
+            {name: cell for name, cell in zip(made, cells, strict=True) if cell is not None}
+            for cells in zip(*made.values(), strict=True)
+        ]
+        return found if self._own_rows else [a | b for a, b in zip(rows, found, strict=True)]
 
     def predict_frame(self, frame: "pd.DataFrame") -> "pd.DataFrame":
         if frame.columns.has_duplicates:
             raise UserError("the DataFrame has two columns of one name")
         cells = frame.rename(columns=str).astype(object)
         cells = cells.where(cells.notna(), None)
-        inputs = {name: list(map(as_text, cells[name])) for name in self.columns_in([[*cells]])}
+        wanted = self.columns_in([[*cells]])
+        if missing := [name for name in wanted if name not in cells]:
+            raise UserError(f"the DataFrame has no column named {missing[0]!r}")
+        inputs = {name: list(map(as_text, cells[name])) for name in wanted}
         numbers = {name: kind for name, kind in self.task.output_columns.items() if kind is float}
-        return frame.assign(**self.predict_columns(inputs)).astype(numbers)
+        outputs = self.predict_columns(inputs)
+        if not self._own_rows:
+            return frame.assign(**outputs).astype(numbers)
+        for name in outputs.keys() & inputs.keys():  # An id comes back in the type that it had.
+            given = dict(zip(inputs[name], cells[name], strict=True))
+            outputs[name] = [given[text] for text in outputs[name]]
+        return type(frame)(outputs).astype(numbers)
 
-    def predict_csv(
+    def predict_file(
         self, path: Path, warn: Callable[[str], None], on_rows: Callable[[int, int], Any]
     ) -> Iterator[bytes]:
-        """The output file, piece by piece. `on_rows` hears of rows done and rows failed."""
+        """The output as CSV, piece by piece. `on_rows` hears of rows done and rows failed."""
+        if not self._own_rows:
+            yield from self._with_added_columns(path, warn, on_rows)
+            return
+        header = as_csv([self.task.output_columns])  # It waits until the input has proved readable.
+        for columns in self._own_rows(path, warn):
+            rows = list(zip(*columns.values(), strict=True))
+            yield header + as_csv(rows)
+            header = b""
+            on_rows(len(rows), sum(None in row for row in rows))
+        yield header
+
+    def _with_added_columns(
+        self, path: Path, warn: Callable[[str], None], on_rows: Callable[[int, int], Any]
+    ) -> Iterator[bytes]:
         with open_table(path, self.columns_in) as table:
             if taken := [name for name in self.task.output_columns if name in table.header]:
                 raise UserError(f"{path} already has a column {taken[0]!r}; rename or remove it")

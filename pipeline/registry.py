@@ -118,7 +118,7 @@ def pull(places: Places, uri: str, destination: Path) -> None:
 def _log_model(model: "StoredModel", run_id: str) -> Any:
     from mlflow.types import ColSpec, Schema
 
-    task, kinds = model.task, {float: "double", str: "string"}
+    task, kinds = model.task, {float: "double", int: "long", str: "string"}
     inputs = [ColSpec("string", name) for name in task.fixed_columns]
     outputs = [ColSpec(kinds[k], name, required=False) for name, k in task.output_columns.items()]
     with TemporaryDirectory() as scratch, mlflow.start_run(run_id):

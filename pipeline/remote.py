@@ -48,7 +48,7 @@ def _require_lasting_data(job: Job) -> None:
             "set storage=s3://BUCKET/PREFIX, or file:///PATH for a volume that every node mounts"
         )
     data = job.data
-    if data.source != "nci" and not data.path:
+    if not data.is_generated and not data.path:
         raise UserError("set data.path to where the cluster finds the data, such as s3://…")
     paths = {"data.path": data.path or "/", "data.nodes": data.nodes or "/"}
     for key, path in paths.items():

@@ -3,24 +3,25 @@
 import math
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from pipeline.model_settings import HyperedgeSettings, ModelSettings
-from preprocess.settings import DataSettings, Settings
+from pipeline.model_settings import ModelSettings
+from preprocess.settings import DataSettings, Settings, as_range, count_or_range
 
 TASKS = {
     "hyperedges": "pipeline.tasks.hyperedges:HyperedgePrediction",
     "molecules": "pipeline.tasks.molecules:MoleculeRegression",
+    "set_to_graph": "pipeline.tasks.set_to_graph:SetToGraph",
 }
+_TASK_OF_SOURCE = {"delaunay": "set_to_graph", "hypergraph": "hyperedges", "jets": "set_to_graph"}
+_TASK_OF_SECTION = {"hyperedges": "hyperedges", "pairs": "set_to_graph"}
 
 # MLflow's own limits, checked here so that they do not end a run after its training.
 ModelName = Annotated[str, Field(pattern=r"^[^/:@\s]([^/:@]*[^/:@\s])?$", max_length=200)]
 TagName = Annotated[str, Field(pattern=r"^\w[\w .-]*$", max_length=250)]
-Workers = Annotated[int, Field(ge=1, le=4096)]
 
 
 class Recipe(Settings):
@@ -51,7 +52,7 @@ class Recipe(Settings):
 
 
 class TrainSettings(Recipe):
-    workers: Workers | tuple[Workers, Workers] = 1
+    workers: Annotated[int | tuple[int, int], count_or_range(1, 4096, "2-8")] = 1
     gpu: Literal["auto"] | bool = "auto"
     threads: int | None = Field(default=None, ge=1, le=1024)
     compile: bool = False
@@ -69,18 +70,7 @@ class TrainSettings(Recipe):
     @property
     def worker_range(self) -> tuple[int, int]:
         """The fewest workers to train with, and the most."""
-        return self.workers if isinstance(self.workers, tuple) else (self.workers, self.workers)
-
-    @field_validator("workers", mode="wrap")
-    @classmethod
-    def _count_or_range(cls, value: Any, validate: Any) -> Any:
-        if isinstance(value, str) and (ends := re.fullmatch(r"(\d+)(?:-|\.\.|:)(\d+)", value)):
-            value = ends.groups()
-        with suppress(ValueError):
-            workers = validate(value)
-            if isinstance(workers, int) or workers[0] <= workers[1]:
-                return workers
-        raise ValueError("should be a number from 1 to 4096, or a range such as 2-8")
+        return as_range(self.workers)
 
     @field_validator("gpu", mode="wrap")
     @classmethod
@@ -149,11 +139,12 @@ class Job(Places):
     @model_validator(mode="after")
     def _suits_the_task(self) -> Self:
         is_hyperedges, model = self.task == "hyperedges", self.model
-        if is_hyperedges != (self.data.source == "hypergraph"):
+        if self.task != _TASK_OF_SOURCE.get(self.data.source, "molecules"):
             raise ValueError(f"the task {self.task} cannot use data.source={self.data.source}")
-        if not is_hyperedges and model.hyperedges != HyperedgeSettings():
-            raise ValueError("model.hyperedges is for the task hyperedges")
-        if is_hyperedges and (model.kind == "laplacian" or self.train.compile):
+        for section, task in _TASK_OF_SECTION.items():
+            if task != self.task and getattr(model, section).model_dump(exclude_defaults=True):
+                raise ValueError(f"model.{section} is for the task {task}")
+        if self.task != "molecules" and (model.kind == "laplacian" or self.train.compile):
             raise ValueError("model.kind=laplacian and train.compile are for molecules")
         if is_hyperedges and model.hyperedges.hide_batch and self.train.min_batches < 2:
             raise ValueError("model.hyperedges.hide_batch needs a train.min_batches of 2 or more")

@@ -88,14 +88,7 @@ def _predict_examples(job: Job, uri: str) -> list[dict[str, Any]]:
     from pipeline.inference import open_model
     from pipeline.predictor import Predictor
 
-    predictor = Predictor(open_model(uri, job))
-    columns = predictor.columns_in([list(row) for row in job.examples])
-    inputs = {name: [row.get(name, "") for row in job.examples] for name in columns}
-    added = predictor.predict_columns(inputs)
-    return [
-        row | {name: column[i] for name, column in added.items() if column[i] is not None}
-        for i, row in enumerate(job.examples)
-    ]
+    return Predictor(open_model(uri, job)).predict_rows(job.examples)
 
 
 def _how_to_see(tracking_uri: str) -> str:

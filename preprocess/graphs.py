@@ -20,31 +20,32 @@ class Graphs:
     hyperedge_counts: Array  # [G]
     member_counts: Array  # [E]
     members: Array  # [M] node ids, from 0 in each graph
-    hyperedge_features: Array  # [E, F]
+    hyperedge_features: Array | None = None  # [E, F]
 
     def to_columns(self) -> dict[str, pa.Array]:
         members = list_column(self.member_counts, pa.array(narrow(self.members)))
-        return {
+        columns = {
             "nodes": list_column(self.node_counts, matrix_column(narrow(self.nodes))),
             "hyperedges": list_column(self.hyperedge_counts, members),
-            "hyperedge_features": list_column(
-                self.hyperedge_counts, matrix_column(narrow(self.hyperedge_features))
-            ),
         }
+        if self.hyperedge_features is not None:
+            features = matrix_column(narrow(self.hyperedge_features))
+            columns["hyperedge_features"] = list_column(self.hyperedge_counts, features)
+        return columns
 
     @classmethod
     def from_table(cls, table: pa.Table) -> Self:
-        nodes, hyperedges, features = (
-            whole_column(table[name]) for name in ("nodes", "hyperedges", "hyperedge_features")
-        )
-        members = hyperedges.flatten()
+        nodes, hyperedges = whole_column(table["nodes"]), whole_column(table["hyperedges"])
+        members, features = hyperedges.flatten(), None
+        if "hyperedge_features" in table.column_names:
+            features = column_matrix(whole_column(table["hyperedge_features"]).flatten())
         return cls(
             node_counts=nodes.value_lengths().to_numpy(),
             nodes=column_matrix(nodes.flatten()),
             hyperedge_counts=hyperedges.value_lengths().to_numpy(),
             member_counts=members.value_lengths().to_numpy(),
             members=members.flatten().to_numpy(),
-            hyperedge_features=column_matrix(features.flatten()),
+            hyperedge_features=features,
         )
 
     def members_across_batch(self) -> Array:

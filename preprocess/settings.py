@@ -1,16 +1,54 @@
 """What to read and how to featurise it. Imports nothing slow, so a mistake is answered at once."""
 
-from typing import Literal, Self
+import re
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, WrapValidator, model_validator
 
 SOURCES = {
+    "delaunay": "preprocess.sources.delaunay:DelaunaySource",
     "hypergraph": "preprocess.sources.hypergraph:HypergraphSource",
+    "jets": "preprocess.sources.jets:JetSource",
     "nci": "preprocess.sources.nci:Nci",
     "pcqm4m": "preprocess.sources.pcqm4m:Pcqm4m",
 }
-_MOLECULE_KEYS = {"download", "targets", "featuriser"}
-_HYPERGRAPH_KEYS = {"nodes", "header", "columns", "split", "valid_share", "test_share", "seed"}
+SPLITS = ["train", "valid", "test"]
+SPLIT_NAMES = {split: split for split in SPLITS} | {
+    "training": "train",
+    "val": "valid",
+    "validation": "valid",
+    "testing": "test",
+}
+MAX_SET_SIZE = 512  # Every pair of a set is scored, and softmax weighs every node for each.
+
+_COMMON_KEYS = {"source", "max_rows", "shard_rows"}
+_SPLIT_KEYS = {"split", "valid_share", "test_share", "seed"}
+_MOLECULE_KEYS = {"path", "download", "targets", "featuriser"}
+_KEYS = {
+    "delaunay": {"points", "sets", "seed"},
+    "hypergraph": {"path", "nodes", "header", "columns", *_SPLIT_KEYS},
+    "jets": {"path", *_SPLIT_KEYS},
+    "nci": _MOLECULE_KEYS,
+    "pcqm4m": _MOLECULE_KEYS,
+}
+
+
+def as_range(count: int | tuple[int, int]) -> tuple[int, int]:
+    return count if isinstance(count, tuple) else (count, count)
+
+
+def count_or_range(least: int, most: int, example: str) -> WrapValidator:
+    def check(value: Any, validate: Any) -> Any:
+        if isinstance(value, str) and (ends := re.fullmatch(r"(\d+)(?:-|\.\.|:)(\d+)", value)):
+            value = ends.groups()
+        with suppress(ValueError):
+            low, high = as_range(count := validate(value))
+            if least <= low <= high <= most:
+                return count
+        raise ValueError(f"should be a number from {least} to {most}, or a range such as {example}")
+
+    return WrapValidator(check)
 
 
 class Settings(BaseModel):
@@ -24,6 +62,12 @@ class Settings(BaseModel):
 class FeaturiserSettings(Settings):
     hydrogens: bool = False
     stereo: bool = True
+
+
+class SetCounts(Settings):
+    train: int = Field(default=50_000, ge=1, le=10**8)
+    valid: int = Field(default=5_000, ge=1, le=10**8)
+    test: int = Field(default=5_000, ge=0, le=10**8)
 
 
 class DataSettings(Settings):
@@ -41,10 +85,18 @@ class DataSettings(Settings):
     valid_share: float = Field(default=0.1, gt=0, lt=1)
     test_share: float = Field(default=0.2, ge=0, lt=1)
     seed: int = Field(default=0, ge=0, lt=2**32)
+    points: Annotated[int | tuple[int, int], count_or_range(3, MAX_SET_SIZE, "20-80")] = 50
+    sets: SetCounts = SetCounts()
+
+    @property
+    def is_generated(self) -> bool:
+        return self.source in ("delaunay", "nci")
 
     @model_validator(mode="after")
     def _source_reads_its_keys(self) -> Self:
-        unread = _MOLECULE_KEYS if self.source == "hypergraph" else _HYPERGRAPH_KEYS
-        if given := self.model_dump(include=unread, exclude_defaults=True):
+        read = _COMMON_KEYS | _KEYS[self.source]
+        if given := self.model_dump(exclude=read, exclude_defaults=True):
             raise ValueError(f"the source {self.source} has no use for data.{min(given)}")
+        if (self.source, self.split) == ("jets", "time"):
+            raise ValueError("jets have no times, so data.split is auto or random")
         return self

@@ -68,8 +68,8 @@ def evaluate(
 ) -> None:
     """Score a model on labelled data.
 
-    INPUT is a shard folder, PCQM4M's folder or zip, a CSV file, or a hypergraph. Without it, the
-    model's own shards are used.
+    INPUT is a shard folder, PCQM4M's folder or zip, a CSV file, a hypergraph, or ROOT files.
+    Without it, the model's own shards are used.
     """
     data, places = split_arguments(arguments)
     from pipeline import inference
@@ -81,7 +81,9 @@ def evaluate(
 @app.command()
 def predict(
     model: Model,
-    table: Annotated[str | None, typer.Argument(metavar="INPUT", help="A CSV file.")] = None,
+    table: Annotated[
+        str | None, typer.Argument(metavar="INPUT", help="CSV, or ROOT files.")
+    ] = None,
     overrides: Overrides = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Default: standard output.")
@@ -91,12 +93,12 @@ def predict(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write INPUT's rows with their predictions, as CSV."""
+    """Write the predictions for INPUT, as CSV."""
     if embeddings and table and is_override(table):
         overrides = [table, *(overrides or [])]
         table = None
     if embeddings == (table is not None):
-        raise UserError("give either a CSV file to predict for, or --embeddings")
+        raise UserError("give either a file to predict for, or --embeddings")
     places = load_places(overrides or [])
     if as_json and output is None:
         raise UserError("--json takes standard output, so name a file for the CSV with -o")

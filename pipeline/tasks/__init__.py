@@ -18,6 +18,7 @@ from preprocess.sources import Converted
 
 Outputs = dict[str, Array]  # name -> [rows, ...]
 Columns = dict[str, list[Any]]
+EVALUATION_ROWS = 256
 
 
 class Batch(Protocol):
@@ -41,17 +42,20 @@ class Step(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """Neither function may import anything of ours."""
+    """The first two run in `mlflow.pyfunc`, and so may import nothing of ours."""
 
     # The columns to read, given the cells of each line that may be the header.
     columns_in: Callable[[list[list[str]]], list[str]]
     predict: Callable[[Columns], Columns]  # from those columns, as text, to the output columns
+    # Only where the output has rows of its own, and not the input's: gives it piece by piece.
+    # It takes a function that warns.
+    predict_file: Callable[[Path, Callable[[str], None]], Iterator[Columns]] | None = None
 
 
 class Task(ABC, Generic[B]):
     """`spec` is JSON. With the weights, it is all that a stored model holds."""
 
-    selection_metric: ClassVar[str]
+    selection_metric: str
     lower_is_better: ClassVar[bool]
     row_name: ClassVar[str]  # what a shard's row is, in the plural
     requirements: ClassVar[tuple[str, ...]]  # what prediction imports, besides what all tasks do
@@ -90,7 +94,7 @@ class Task(ABC, Generic[B]):
 
     @abstractmethod
     def outputs(self, output: Tensor, batch: B) -> Outputs:
-        """Values for each row, which the trainer gathers from all ranks before any metric."""
+        """Values for each row, or runs of them, which the trainer gathers from all ranks."""
 
     @abstractmethod
     def metrics(self, outputs: Outputs) -> dict[str, float]:
@@ -114,6 +118,10 @@ class Task(ABC, Generic[B]):
     def embeddings(self, model: nn.Module) -> Columns:
         """A row for each node of the hypergraph that the model was trained on."""
         raise UserError(f"a model of {self.row_name} has no node embeddings")
+
+    def evaluation_batches(self, rows: pa.Table) -> Iterator[pa.Table]:
+        """For `hot evaluate`, which has no batch size to go by."""
+        return map(pa.table, rows.to_batches(EVALUATION_ROWS))
 
     @abstractmethod
     def labelled_rows(self, path: str, split: str, model: nn.Module) -> Iterator[Converted]:

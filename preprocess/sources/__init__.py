@@ -28,9 +28,9 @@ class Source(ABC):
         self.settings = settings
 
     @property
-    @abstractmethod
     def targets(self) -> list[str]:
-        """Names of the labels in the column `targets`."""
+        """Names of the labels in the column `targets`, if there is one."""
+        return []
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """DeepSpeed at each ZeRO stage on one, two and three workers, against plain torch."""
 
+from functools import partial
 from itertools import product
 
 import pytest
@@ -15,6 +16,7 @@ from pipeline.training_stage import train_and_register
 from tests.hypergraphs import clustered, hypergraph_run, write_lines
 from tests.pipeline.plain import train_plainly
 from tests.pipeline.ranks import run_on_ranks
+from tests.sets import delaunay_run, jets_run, made_up_jets, write_jets
 from tests.support import hot_json, overfitting_run, small_pcqm, small_run, write_pcqm
 
 pytestmark = pytest.mark.cluster
@@ -52,6 +54,13 @@ def runs(tmp_path_factory):
         common = [f"train.steps={STEPS}", "train.log_every=1", *overrides]
         return hypergraph_run(hypergraph, tmp_path_factory.mktemp("work"), *common)
 
+    jets = write_jets(tmp_path_factory.mktemp("jets") / "jets.root", made_up_jets())
+
+    def sets(source, *overrides):
+        common = [tmp_path_factory.mktemp("work"), f"train.steps={STEPS}", "train.log_every=1"]
+        make = delaunay_run if source == "delaunay" else partial(jets_run, jets)
+        return make(*common, *overrides)
+
     runs, plans = {"plain": new(0)}, {1: [], 2: [], 3: []}
 
     def plan(key, size, run, stop_after=None):
@@ -75,6 +84,10 @@ def runs(tmp_path_factory):
         plan(("hyperedges resumed", stage), 2, runs["hyperedges resumed", stage])
     plan("hyperedges on three", 3, hyperedges("model.hyperedges.input_dropout=0"))
     plan("hyperedges in bf16", 2, hyperedges("train.precision=bf16"))
+    plan("delaunay", 2, sets("delaunay", "model.attention=kernel", "train.micro_batch_size=3"), 2)
+    plan("delaunay", 2, runs["delaunay"])
+    plan("jets", 3, sets("jets", "train.zero_stage=3", "train.batch_size=2"))
+    plan("jets in bf16", 2, sets("jets", "train.precision=bf16"))
     plan("hub", 2, new(3, "train.batch_size=1", data=hub))
     plan("clock", 1, new(1, "train.checkpoint_seconds=1e-9", "train.validate_every=100"))
     plan("overfitting", 1, overfitting_run(tmp_path_factory.mktemp("overfitting")))
@@ -154,6 +167,17 @@ def test_three_workers_draw_the_negatives_and_hide_the_batch_as_one_does(runs):
 def test_hyperedges_in_bf16_follow_fp32_roughly(runs):
     exact = history(runs["hyperedges", 1], "loss")
     assert history(runs["hyperedges in bf16"], "loss") == pytest.approx(exact, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("key", "error"), [("delaunay", 2e-3), ("jets", 2e-3), ("jets in bf16", 0.1)]
+)
+def test_sets_train_on_several_workers_as_on_one(runs, key, error):
+    """The points are resumed. The jets leave ranks without a row or a pair, under ZeRO-3."""
+    run = runs[key]
+    expected = [record["loss"] for record in train_plainly(run)[2].records.values()]
+    assert history(run, "loss") == pytest.approx(expected, abs=error)
+    assert 0 < run.result_file.read_json()["metrics"]["test_f1"] <= 1
 
 
 def test_a_compiled_run_resumes_and_gives_the_eager_weights(pcqm, tmp_path):

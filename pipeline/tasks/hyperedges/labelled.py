@@ -11,12 +11,12 @@ from preprocess.errors import UserError
 from preprocess.hypergraph.held_out import HeldOut, first_sightings
 from preprocess.hypergraph.negatives import NegativeSampler
 from preprocess.hypergraph.pairs import count_pairs
-from preprocess.settings import DataSettings
+from preprocess.settings import SPLITS, DataSettings
 from preprocess.shards import RowNote
 from preprocess.sources import Converted
 from preprocess.sources.hypergraph import HypergraphSource, numbered_rows
 from preprocess.sources.hypergraph.listing import Listing
-from preprocess.sources.hypergraph.splits import SPLITS, given_splits
+from preprocess.sources.hypergraph.splits import given_splits
 
 
 def read_labelled(

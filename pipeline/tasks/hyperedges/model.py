@@ -4,15 +4,14 @@ Shape letters: N nodes of the set, Z pairs with a count, T candidates, M their m
 """
 
 from functools import cached_property
-from itertools import pairwise
 from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hot import EncoderLayer, Hyperedges, Linear, SparseTensor, Structure
-from hot.classes import NODE, Order
+from hot import Hyperedges, SparseTensor, Structure
+from hot.classes import NODE
 from hot.cpu import Dropout
 from hot.stack import prepare_layers
 from hot.tuples import Members
@@ -20,6 +19,7 @@ from pipeline.model_settings import ModelSettings
 from pipeline.tasks.hyperedges.batch import CandidateBatch, NodeInput, node_input
 from pipeline.tasks.hyperedges.graph import DEGREES, EVIDENCE_WIDTH
 from pipeline.tasks.hyperedges.stored import GraphSizes, StoredGraph
+from pipeline.tasks.set_layers import layer_from_set, scoring_mlp, through_set_layers
 from preprocess.graphs import Array
 
 INPUT_STD = 0.1
@@ -42,10 +42,10 @@ class HyperedgeModel(nn.Module):
             nn.LayerNorm(width),
         )
         output = Hyperedges(sizes.types if sizes.is_ordered else None)
-        self.layers = nn.ModuleList(_layer(size, 1) for _ in range(size.layers))
-        self.layers.append(_layer(size, output))
+        self.layers = nn.ModuleList(layer_from_set(size, 1) for _ in range(size.layers))
+        self.layers.append(layer_from_set(size, output))
         self.fit = MemberFit(width, output.size) if self.settings.evidence else None
-        self.score = _mlp(
+        self.score = scoring_mlp(
             [width] * self.settings.scoring_layers + [1], self.settings.scoring_dropout
         )
 
@@ -97,11 +97,9 @@ class HyperedgeModel(nn.Module):
             dense = [self.stored.features, *[degrees / DEGREE_SCALE] * self.settings.evidence]
             total = total + self.input_features(torch.cat(dense, 1))
         first = total.tanh()
-        nodes, structure = self.input_norm(first), batch.structure.without_outputs()
-        for layer in self.layers[:-1]:
-            output = layer(SparseTensor({NODE: nodes}, structure)).nodes
-            output = output.relu() if isinstance(layer, Linear) else output
-            nodes = nodes + output if self.settings.identity_path else output
+        nodes = through_set_layers(
+            self.layers[:-1], self.input_norm(first), batch.structure, self.settings.identity_path
+        )
         return first, nodes
 
     def _decoder_errors(self, first: Tensor, rows: NodeInput) -> Tensor:
@@ -146,28 +144,3 @@ def _pooled(values: Tensor, members: Members, how: str) -> Tensor:
         return pooled.scatter_reduce(0, index, values, "amax", include_self=False)
     totals = pooled.index_add(0, members.hyperedge, values)
     return totals / members.sizes[:, None] if how == "mean" else totals
-
-
-def _layer(size: ModelSettings, order: Order) -> nn.Module:
-    if size.kind == "mlp":
-        return Linear(1, order, size.width, size.width)
-    return EncoderLayer(
-        1,
-        order,
-        size.width,
-        attention_width=size.attention_width,
-        heads=size.heads,
-        mlp_width=size.mlp_width,
-        kernel=size.attention == "kernel",
-        dropout=size.dropout,
-    )
-
-
-def _mlp(widths: list[int], dropout: float) -> nn.Sequential:
-    return nn.Sequential(
-        *(
-            module
-            for step in pairwise(widths)
-            for module in (nn.GELU(), Dropout(dropout), nn.Linear(*step))
-        )
-    )

@@ -50,6 +50,7 @@ def collate_molecules(rows: pa.Table, mean: Array, scale: Array, bucketed: bool)
         labels, numbers = np.full((len(rows), len(mean)), np.nan), np.arange(len(rows))
     labels = labels.astype(np.float32)
     atoms, bonds, targets = graphs.nodes, graphs.hyperedge_features, (labels - mean) / scale
+    assert bonds is not None
     ends, sizes = graphs.members_across_batch().reshape(-1, 2), graphs.node_counts
     if bucketed:  # One more molecule, a ring without a label, fills the tables up.
         capacity, empty = bucket(len(atoms), len(bonds)), -(len(rows) + 1) % GRAPH_STEP

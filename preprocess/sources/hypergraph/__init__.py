@@ -26,10 +26,6 @@ _PLACES = {"source", "path", "nodes"}
 
 
 class HypergraphSource(Source):
-    @property
-    def targets(self) -> list[str]:
-        return []
-
     def describe(self) -> dict[str, Any]:
         files, nodes = self._files()
         # In a folder, a name can decide a file's part.

@@ -16,11 +16,11 @@ import pyarrow as pa
 from preprocess.errors import UserError
 from preprocess.graphs import Array, matrix_column, narrow
 from preprocess.hypergraph.sets import MAX_SIZE, NodeSets
-from preprocess.settings import DataSettings
+from preprocess.settings import SPLITS, DataSettings
 from preprocess.shards import RowNote
 from preprocess.sources.hypergraph import limits
 from preprocess.sources.hypergraph.listing import FEATURE, Listing
-from preprocess.sources.hypergraph.splits import SPLITS, TOO_LATE, assign_splits
+from preprocess.sources.hypergraph.splits import TOO_LATE, assign_splits
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,13 @@ import pandas as pd
 
 from preprocess.errors import UserError
 from preprocess.hypergraph.names import FLOAT_ID
-from preprocess.settings import DataSettings
+from preprocess.settings import SPLIT_NAMES, DataSettings
 from preprocess.sources.hypergraph import lines, table
 from preprocess.sources.hypergraph.benson import read_benson
 from preprocess.sources.hypergraph.dhne import read_dhne
 from preprocess.sources.hypergraph.files import File
 from preprocess.sources.hypergraph.hif import read_hif
 from preprocess.sources.hypergraph.listing import Listing, join_splits
-from preprocess.sources.hypergraph.splits import SPLIT_NAMES
 
 # Beside a hypergraph in Benson's collection. Their content would pass for hyperedges.
 _ABOUT_NODES = re.compile(r"node-names|node-labels|label-names")

@@ -8,16 +8,9 @@ import pandas as pd
 
 from preprocess.errors import UserError
 from preprocess.graphs import Array
-from preprocess.settings import DataSettings
+from preprocess.settings import SPLIT_NAMES, DataSettings
 
-SPLITS = ["train", "valid", "test"]
 TOO_LATE = "a copy of an earlier hyperedge, from the time of a later split"
-SPLIT_NAMES = {split: split for split in SPLITS} | {
-    "training": "train",
-    "val": "valid",
-    "validation": "valid",
-    "testing": "test",
-}
 
 
 def assign_splits(hyperedges: pd.DataFrame, keys: Array, settings: DataSettings) -> Array:

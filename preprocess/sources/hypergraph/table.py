@@ -9,10 +9,10 @@ from pyarrow import parquet
 
 from preprocess.errors import UserError
 from preprocess.hypergraph.names import MEMBERS, column_name, member_columns, split_members
+from preprocess.settings import SPLIT_NAMES
 from preprocess.sources.hypergraph.files import File
 from preprocess.sources.hypergraph.limits import MAX_ROLES, require_at_most
 from preprocess.sources.hypergraph.listing import FEATURE, Listing
-from preprocess.sources.hypergraph.splits import SPLIT_NAMES
 from preprocess.tables import Record, as_text, header_candidates, read_table
 
 

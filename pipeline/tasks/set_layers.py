@@ -1,0 +1,47 @@
+"""What models share that start from a set: its layers, and the MLP that scores what they make."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from hot import EncoderLayer, Linear, SparseTensor, Structure
+from hot.classes import NODE, Order
+from hot.cpu import Dropout
+from pipeline.model_settings import ModelSettings
+
+
+def layer_from_set(size: ModelSettings, order: Order) -> nn.Module:
+    if size.kind == "mlp":
+        return Linear(1, order, size.width, size.width)
+    return EncoderLayer(
+        1,
+        order,
+        size.width,
+        attention_width=size.attention_width,
+        heads=size.heads,
+        mlp_width=size.mlp_width,
+        kernel=size.attention == "kernel",
+        dropout=size.dropout,
+    )
+
+
+def through_set_layers(
+    layers: Iterable[nn.Module], nodes: Tensor, structure: Structure, identity_path: bool
+) -> Tensor:
+    """[N, C] -> [N, C]"""
+    for layer in layers:
+        output = layer(SparseTensor({NODE: nodes}, structure.without_outputs())).nodes
+        output = output.relu() if isinstance(layer, Linear) else output
+        nodes = nodes + output if identity_path else output
+    return nodes
+
+
+def scoring_mlp(widths: list[int], dropout: float) -> nn.Sequential:
+    return nn.Sequential(
+        *(
+            module
+            for step in pairwise(widths)
+            for module in (nn.GELU(), Dropout(dropout), nn.Linear(*step))
+        )
+    )

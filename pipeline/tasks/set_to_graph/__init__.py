@@ -1,0 +1,148 @@
+"""Set to graph: judge every pair of a set. Its sources are point sets and jets.
+
+Shape letters: G sets, P pairs i < j.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+import torch.nn.functional as F
+from scipy.special import expit
+from torch import Tensor, nn
+
+from hot.classes import EDGE
+from pipeline.model_settings import ModelSettings
+from pipeline.settings import Job
+from pipeline.tasks import Columns, Outputs, Prediction, Task
+from pipeline.tasks.set_to_graph.batch import SetBatch, pack_sets, pairs_of_batch
+from pipeline.tasks.set_to_graph.model import PairModel
+from pipeline.tasks.set_to_graph.problem import Problem
+from pipeline.tasks.set_to_graph.tables import Sets, cut_by_pairs
+from pipeline.tasks.set_to_graph.triangulation import Triangulation
+from pipeline.tasks.set_to_graph.vertices import VertexFinding
+from preprocess.errors import UserError
+from preprocess.graphs import Array, Graphs, whole_column
+from preprocess.sets import Pairs
+from preprocess.shards import Manifest
+from preprocess.sources import Converted
+
+PROBLEMS: dict[str, Problem] = {"delaunay": Triangulation(), "jets": VertexFinding()}
+THRESHOLDS = sorted(np.linspace(-4, 4, 33), key=abs)  # logits; a tie goes to the earlier
+FITTED_SETS = 100_000
+
+
+class SetToGraph(Task[SetBatch]):
+    lower_is_better = False
+    row_name = "sets"
+    requirements = ("scipy",)
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        super().__init__(spec)
+        self.size, self.problem = ModelSettings(**spec["architecture"]), PROBLEMS[spec["source"]]
+        self.selection_metric = self.problem.selection_metric
+
+    @classmethod
+    def specify(cls, job: Job, manifest: Manifest) -> dict[str, Any]:
+        return {"architecture": job.model.model_dump(), "source": manifest.description["source"]}
+
+    def build_model(self) -> PairModel:
+        return PairModel(self.size, len(self.problem.layout.features))
+
+    def start(self, model: nn.Module, read: Callable[[str], pa.Table]) -> None:
+        rows = read("train")
+        sample = rows.filter(np.arange(len(rows)) % -(-len(rows) // FITTED_SETS) == 0)
+        self.spec["scaling"] = self.problem.fit(Graphs.from_table(sample).nodes)
+
+    def collate(self, rows: pa.Table, model: nn.Module, bucketed: bool = False) -> SetBatch:
+        graphs = Graphs.from_table(rows)
+        pairs = pairs_of_batch(graphs.node_counts)
+        labels = pairs.joined_in(graphs)
+        stored = {"size": pairs.sizes, "label": labels, **self.problem.stored(rows)}
+        return replace(self._pack(model, pairs, graphs.nodes, labels), stored=stored)
+
+    def loss(self, output: Tensor, batch: SetBatch) -> Tensor:
+        """A set's term is its pairs' mean cross-entropy, less its soft F1 times a weight."""
+        labels, chances, structure = batch.labels, output.sigmoid(), batch.structure
+        entropies = F.binary_cross_entropy_with_logits(output, labels, reduction="none")
+        terms = [entropies, torch.ones_like(labels), 2 * chances * labels, chances + labels]
+        sums = output.new_zeros(structure.num_graphs, len(terms))
+        sums = sums.index_add(0, structure.graph_of[EDGE][: len(output)], torch.stack(terms, 1))
+        entropy, pairs, overlap, mass = sums.unbind(1)
+        soft_f1 = overlap / mass.clamp_min(1)  # With a true pair the mass is 1 or more.
+        return (entropy / pairs.clamp_min(1) - self.size.pairs.soft_f1 * soft_f1).sum()
+
+    def outputs(self, output: Tensor, batch: SetBatch) -> Outputs:
+        return {"margin": output.cpu().numpy(), **batch.stored}
+
+    def metrics(self, outputs: Outputs) -> dict[str, float]:
+        return self.problem.metrics(Pairs(outputs["size"]), outputs)
+
+    def finish(self, model: nn.Module, validation: Outputs) -> None:
+        pairs, labels = Pairs(validation["size"]), validation["label"]
+
+        def quality(threshold: float) -> float:
+            return self.problem.quality(pairs, labels, validation["margin"] > threshold).mean()
+
+        best = max(THRESHOLDS, key=quality)
+        _ours(model).threshold += best
+        self.spec["threshold"] = float(expit(best))
+
+    def write_artifacts(self, split: str, outputs: Outputs, folder: Path) -> list[str]:
+        self.problem.draw(split, Pairs(outputs["size"]), outputs, folder)
+        chosen = f"A pair is an edge above {self.spec['threshold']:.3f}, as chosen on validation."
+        return [chosen] if split == "valid" else []
+
+    @property
+    def output_columns(self) -> dict[str, type]:
+        return self.problem.output_columns
+
+    def predictor(self, model: nn.Module) -> Prediction:
+        problem, layout = self.problem, self.problem.layout
+
+        def answer(sets: Sets) -> Iterator[Columns]:
+            for names, sizes, nodes in sets.in_batches():
+                with torch.inference_mode():
+                    margins = model(self._pack(model, pairs := Pairs(sizes), nodes)).numpy()
+                yield problem.decode(names, pairs, margins)
+
+        def predict(columns: Columns) -> Columns:
+            parts = [*answer(layout.group(columns))]
+            return {name: [*chain(*(part[name] for part in parts))] for name in self.output_columns}
+
+        return Prediction(
+            lambda headers: layout.columns,
+            predict,
+            lambda path, warn: problem.predict_file(path, answer, warn),
+        )
+
+    def evaluation_batches(self, rows: pa.Table) -> Iterator[pa.Table]:
+        sizes = whole_column(rows["nodes"]).value_lengths().to_numpy()
+        return (rows[start:stop] for start, stop in cut_by_pairs(sizes))
+
+    def labelled_rows(self, path: str, split: str, model: nn.Module) -> Iterator[Converted]:
+        return self.problem.labelled_rows(path, split)
+
+    def adapt_rows(self, rows: pa.Table, manifest: Manifest) -> Converted:
+        if (source := manifest.description["source"]) != self.spec["source"]:
+            raise UserError(
+                f"the model is of {self.spec['source']}, but the shards are of {source}"
+            )
+        return Converted(rows, [], [])
+
+    def _pack(
+        self, model: nn.Module, pairs: Pairs, nodes: Array, labels: Array | None = None
+    ) -> SetBatch:
+        batch = pack_sets(pairs, self.problem.scale(pairs, nodes, self.spec["scaling"]), labels)
+        _ours(model).prepare(batch.structure)
+        return batch
+
+
+def _ours(model: nn.Module) -> PairModel:
+    assert isinstance(model, PairModel)
+    return model

@@ -1,0 +1,43 @@
+"""The 1→1 then 1→2 model.
+
+Shape letters: P pairs i < j.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from hot import Linear, SparseTensor, Structure
+from hot.classes import NODE
+from hot.stack import prepare_layers
+from pipeline.model_settings import ModelSettings
+from pipeline.tasks.set_layers import layer_from_set, scoring_mlp, through_set_layers
+from pipeline.tasks.set_to_graph.batch import SetBatch
+
+
+class PairModel(nn.Module):
+    threshold: Tensor  # a logit
+
+    def __init__(self, size: ModelSettings, features: int) -> None:
+        super().__init__()
+        self.settings, width = size.pairs, size.width
+        self.input = nn.Linear(features, width)
+        self.layers = nn.ModuleList(layer_from_set(size, 1) for _ in range(size.layers))
+        if size.kind == "mlp":  # Set2Graph: a pair sees its two nodes alone.
+            self.layers.append(Linear(1, 2, width, width, light=True))
+        else:
+            self.layers.append(layer_from_set(size, 2))
+        hidden = [self.settings.scoring_width] * self.settings.scoring_layers
+        self.norm, self.score = nn.LayerNorm(width), scoring_mlp([width, *hidden, 1], 0)[2:]
+        self.register_buffer("threshold", torch.zeros(()))
+
+    def prepare(self, structure: Structure) -> None:
+        prepare_layers(self.layers, structure)
+
+    def forward(self, batch: SetBatch) -> Tensor:
+        """[P] how far each pair's logit lies above the threshold."""
+        nodes = through_set_layers(
+            self.layers[:-1], self.input(batch.nodes), batch.structure, self.settings.identity_path
+        )
+        edges = self.layers[-1](SparseTensor({NODE: nodes}, batch.structure)).edges
+        both_ways = self.score(self.norm(edges)).float().view(2, batch.structure.num_pairs)
+        return both_ways.mean(0) - self.threshold

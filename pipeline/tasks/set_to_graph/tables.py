@@ -1,0 +1,67 @@
+"""Sets from a user's table, which has a row for each node and a column that names its set.
+
+Shape letters: G sets, N nodes, F features.
+"""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.tasks import Columns
+from preprocess.errors import UserError
+from preprocess.graphs import Array, offsets_of
+from preprocess.numbers import finite_numbers
+from preprocess.sets import pair_counts, size_error
+from preprocess.tables import open_table
+
+PAIRS_PER_PREDICTION = 2**15
+
+
+class Sets(NamedTuple):
+    names: Array  # [G]
+    sizes: Array  # [G]
+    nodes: Array  # [N, F]
+
+    def in_batches(self) -> Iterator["Sets"]:
+        offsets = offsets_of(self.sizes)
+        for start, stop in cut_by_pairs(self.sizes):
+            nodes = self.nodes[offsets[start] : offsets[stop]]
+            yield Sets(self.names[start:stop], self.sizes[start:stop], nodes)
+
+
+def cut_by_pairs(sizes: Array) -> Iterator[tuple[int, int]]:
+    """Runs of sets. Beside its first set, a run has less than `PAIRS_PER_PREDICTION` of work."""
+    work = np.cumsum(pair_counts(sizes) + sizes)
+    _, starts = np.unique(work // PAIRS_PER_PREDICTION, return_index=True)
+    return zip(starts, [*starts[1:], len(sizes)], strict=False)
+
+
+class Layout(NamedTuple):
+    name_column: str
+    features: list[str]
+    node_name: str  # in the plural
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.name_column, *self.features]
+
+    def read(self, path: Path) -> Sets:
+        with open_table(path, self.columns) as table:
+            rows = [(line, cells) for line, cells in table.rows if "".join(cells).strip()]
+            return self.group(table.named_cells(rows), lambda i: f"{path}, line {rows[i][0]}")
+
+    def group(self, columns: Columns, where: Callable[[int], str] = "row {}".format) -> Sets:
+        """In the order of their first rows. A set's rows need not be neighbours."""
+        names = [name.strip() for name in columns[self.name_column]]
+        if "" in names:
+            raise UserError(f"{where(names.index(''))}: {self.name_column} is blank")
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+        set_of_row = np.array([numbers[name] for name in names], int)
+        sizes = np.bincount(set_of_row)
+        if error := size_error(sizes.max(initial=0), self.node_name):
+            row = int((set_of_row == sizes.argmax()).argmax())
+            raise UserError(f"{where(row)}: {self.name_column} {names[row][:40]!r} has {error}")
+        nodes = finite_numbers({name: columns[name] for name in self.features}, where)
+        return Sets(np.array([*numbers], object), sizes, nodes[set_of_row.argsort(kind="stable")])

@@ -1,0 +1,98 @@
+"""Points in, Delaunay edges out."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+from scipy.special import expit
+
+from pipeline.tasks import Columns, Outputs, shortest_float
+from pipeline.tasks.set_to_graph.problem import Answer, Problem
+from pipeline.tasks.set_to_graph.scores import Confusion
+from pipeline.tasks.set_to_graph.tables import Layout
+from preprocess.graphs import Array, Graphs
+from preprocess.sets import Pairs
+from preprocess.sources import Converted
+
+DRAWN_SETS = 4
+
+
+class Triangulation(Problem):
+    layout = Layout("set_id", ["x", "y"], "points")
+    selection_metric = "f1"
+    output_columns: ClassVar = {"set_id": str, "i": int, "j": int, "score": float}
+
+    def scale(self, pairs: Pairs, nodes: Array, fitted: Any) -> Array:
+        """Each set by its own centre and radius, which changes no triangle."""
+
+        def means(values: Array) -> Array:
+            return (np.bincount(pairs.set_of_node, values) / pairs.sizes)[pairs.set_of_node]
+
+        centred = nodes - np.stack([means(values) for values in nodes.T], 1)
+        radius = np.sqrt(means(np.square(centred).mean(1)))[:, None]
+        scaled: Array = centred / np.where(radius > 0, radius, 1)
+        return scaled
+
+    def stored(self, rows: pa.Table) -> Outputs:
+        return {"points": Graphs.from_table(rows).nodes}
+
+    def quality(self, pairs: Pairs, labels: Array, is_edge: Array) -> Array:
+        return Confusion.of(pairs, labels, is_edge).f1()
+
+    def metrics(self, pairs: Pairs, outputs: Outputs) -> dict[str, float]:
+        judged = Confusion.of(pairs, outputs["label"], outputs["margin"] > 0)
+        names = ("accuracy", "precision", "recall", "f1")
+        return {name: float(getattr(judged, name)().mean()) for name in names}
+
+    def draw(self, split: str, pairs: Pairs, outputs: Outputs, folder: Path) -> None:
+        from matplotlib.collections import LineCollection
+        from matplotlib.figure import Figure
+
+        is_true, is_predicted, points = outputs["label"], outputs["margin"] > 0, outputs["points"]
+        kinds = {
+            "true and predicted": (is_true & is_predicted, "0.6", "solid"),
+            "true, but missed": (is_true & ~is_predicted, "tab:blue", "dashed"),
+            "predicted, but false": (~is_true & is_predicted, "tab:red", "solid"),
+        }
+        count = min(DRAWN_SETS, len(pairs.sizes))
+        figure = Figure(figsize=(max(6, 3.5 * count), 4), layout="constrained")
+        for number, axes in enumerate(figure.subplots(1, count, squeeze=False)[0]):
+            for name, (is_chosen, colour, style) in kinds.items():
+                lines = [*points[pairs.ends[:, is_chosen & (pairs.set_of_pair == number)].T]]
+                axes.add_collection(LineCollection(lines, color=colour, ls=style, label=name))
+            axes.scatter(*points[pairs.set_of_node == number].T, s=10, color="black", zorder=3)
+            axes.set(title=f"{split}, set {number}", aspect="equal", xticks=[], yticks=[])
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+        figure.savefig(folder / f"edges-{split}.png", dpi=130)
+
+    def decode(self, names: Array, pairs: Pairs, margins: Array) -> Columns:
+        is_edge = margins > 0
+        i, j = pairs.places[pairs.ends[:, is_edge]].tolist()
+        scores = [*map(shortest_float, expit(margins[is_edge]))]
+        owners = names[pairs.set_of_pair[is_edge]].tolist()
+        return {"set_id": owners, "i": i, "j": j, "score": scores}
+
+    def predict_file(
+        self, path: Path, answer: Answer, warn: Callable[[str], None]
+    ) -> Iterator[Columns]:
+        sets = self.layout.read(path)
+        silent = dict.fromkeys(sets.names)
+        for columns in answer(sets):
+            for name in set(columns["set_id"]):
+                del silent[name]
+            yield columns
+        if silent:
+            first = next(iter(silent))
+            warn(f"{len(silent):,} set(s) have no edge and so no row, such as {first!r}.")
+
+    def labelled_rows(self, path: str, split: str) -> Iterator[Converted]:
+        """Labelled here. A set's number counts from 0."""
+        from preprocess.sources.delaunay import triangulate
+
+        sets = self.layout.read(Path(path))
+        sets = sets._replace(names=np.arange(len(sets.names)))
+        for numbers, sizes, nodes in sets.in_batches():
+            points = self.scale(Pairs(sizes), nodes, None)  # Shard rows hold fp32.
+            yield triangulate(numbers, np.split(points, sizes.cumsum()[:-1]))
