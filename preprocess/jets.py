@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from preprocess.graphs import Array, Graphs, whole_column
 from preprocess.sets import Pairs, set_rows, size_error
-from preprocess.settings import MAX_SET_SIZE
 from preprocess.shards import RowNote
 from preprocess.sources import Converted
 
@@ -48,7 +47,7 @@ def track_counts(piece: pa.Table, branch: str = FEATURES[0]) -> Array:
 def checked_jets(piece: pa.Table) -> Jets:
     """`piece` has the column `row`, and one for each branch."""
     sizes = track_counts(piece)
-    faults = {jet: size_error(sizes[jet], "tracks") for jet in np.flatnonzero(sizes > MAX_SET_SIZE)}
+    faults = {jet: error for jet, size in enumerate(sizes) if (error := size_error(size, "tracks"))}
     for name in piece.column_names:
         counts = track_counts(piece, name) if is_per_track(name) else np.ones_like(sizes)
         for jet in Pairs(counts).set_of_node[~np.isfinite(_values(piece, name))]:
