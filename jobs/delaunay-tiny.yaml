@@ -16,7 +16,7 @@ model:
 train:
   workers: 2
   gpu: false
-  steps: 12000
+  steps: 8000
   batch_size: 32
   rate: 3.0e-3
   validate_every: 1000

@@ -52,7 +52,7 @@ def checked_jets(piece: pa.Table) -> Jets:
         counts = track_counts(piece, name) if is_per_track(name) else np.ones_like(sizes)
         for jet in Pairs(counts).set_of_node[~np.isfinite(_values(piece, name))]:
             faults.setdefault(jet, f"{name} is not a finite number")
-        for jet in np.flatnonzero((counts != sizes) & is_per_track(name)):
+        for jet in np.flatnonzero((counts != sizes) & is_per_track(name)).tolist():
             faults.setdefault(jet, f"{counts[jet]} values of {name} for {sizes[jet]} tracks")
     notes = [RowNote(row=piece["row"][jet].as_py(), reason=faults[jet]) for jet in sorted(faults)]
     return Jets(piece.filter(~np.isin(np.arange(len(piece)), [*faults])), notes)

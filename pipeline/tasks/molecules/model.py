@@ -118,5 +118,11 @@ def _encoder(size: ModelSettings, order: int, num_targets: int) -> Encoder | Equ
         in_width=size.width,
         out_width=num_targets,
         kernel=size.attention == "kernel",
-        **size.model_dump(exclude={"kind", "hyperedges", "attention", "layers", "eigenvectors"}),
+        width=size.width,
+        mlp_width=size.mlp_width,
+        attention_width=size.attention_width,
+        heads=size.heads,
+        readout_width=size.readout_width,
+        readout_heads=size.readout_heads,
+        dropout=size.dropout,
     )
