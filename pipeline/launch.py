@@ -128,9 +128,7 @@ class _Display:
         if self._bar is None:
             bar = self._console.bar("Training", self._total, "step", initial=news.step)
             self._bar = self._stack.enter_context(bar)
-        hidden = ("learning_rate", "gradient_norm")
-        shown = {name: value for name, value in news.metrics.items() if name not in hidden}
-        self._bar.set_postfix(shown, refresh=False)
+        self._bar.set_postfix(news.metrics, refresh=False)
         self._bar.update((self._total if finished else news.step) - self._bar.n)
 
 

@@ -100,7 +100,7 @@ def train(
         if not all(map(math.isfinite, metrics.values())):
             return "not finite", progress
         reporter.record(step, metrics)
-        if validate and _improves(task, value := metrics[_selection(task)], progress):
+        if validate and _improves(task, value := metrics[selection_name(task)], progress):
             progress, save = replace(progress, best_step=step, best_value=value), True
         if save:
             if not (snapshot := engine.snapshot()).is_finite():
@@ -137,7 +137,7 @@ def _validate(task: Task[Any], loader: Loader, engine: Engine) -> dict[str, floa
     return split_metrics(task, "valid", outputs)
 
 
-def _selection(task: Task[Any]) -> str:
+def selection_name(task: Task[Any]) -> str:
     return f"valid_{task.selection_metric}"
 
 

@@ -9,6 +9,7 @@ from pipeline.runs import Run
 from pipeline.tasks import Task
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.loader import Loader
+from pipeline.training.loop import selection_name
 from pipeline.training.state import Progress, Snapshot
 
 JOURNAL_SECONDS = 20
@@ -43,7 +44,8 @@ class StorageReporter:
 
     def record(self, step: int, metrics: dict[str, float]) -> None:
         if self._journal:
-            self._metrics |= metrics
+            shown = ("loss", f"{self._task.row_name}_per_second", selection_name(self._task))
+            self._metrics |= {name: metrics[name] for name in shown if name in metrics}
             self._journal.add(step, metrics)
             if time.monotonic() - self._flushed_at > JOURNAL_SECONDS:
                 self.flush()
