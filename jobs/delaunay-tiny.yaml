@@ -8,15 +8,15 @@ data:
 model:
   attention: softmax
   layers: 3
-  width: 64
-  attention_width: 64
+  width: 48
+  attention_width: 32
   heads: 4
   dropout: 0.0
-  pairs: {scoring_layers: 1, scoring_width: 64}
+  pairs: {scoring_layers: 1, scoring_width: 48}
 train:
   workers: 2
   gpu: false
-  steps: 8000
+  steps: 7000
   batch_size: 32
-  rate: 3.0e-3
+  rate: 6.0e-3
   validate_every: 1000

@@ -14,8 +14,8 @@ model:
 train:
   workers: 2
   gpu: false
-  steps: 3000
+  steps: 1000
   batch_size: 128
   rate: 2.0e-3
-  validate_every: 200
+  validate_every: 100
   log_every: 50
