@@ -50,11 +50,15 @@ def triangulate(numbers: Array, sets: list[Array]) -> Converted:
     kept, triangles, rejected = [], [], []
     for place, points in enumerate(sets):
         try:
-            triangles.append(Delaunay(points).simplices)
-            kept.append(place)
+            found = Delaunay(points)
+            reason = "two of its points coincide" if len(found.coplanar) else None
         except QhullError:
-            reason = "a set with no triangulation: fewer than three points, or all on one line"
-            rejected.append(RowNote(row=numbers[place], reason=reason))
+            reason = "it has fewer than three points, or all on one line"
+        if reason:
+            rejected.append(RowNote(row=numbers[place], reason=f"no triangulation: {reason}"))
+        else:
+            triangles.append(found.simplices)
+            kept.append(place)
     members = np.concatenate([np.empty((0, 3), int), *triangles])
     graphs = Graphs(
         node_counts=np.array([len(sets[place]) for place in kept], int),

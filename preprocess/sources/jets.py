@@ -43,7 +43,7 @@ class JetSource(Source):
         if unnamed := [file for file, split in splits.items() if split is None]:
             raise UserError(
                 f"{unnamed[0]} is not named for one split, as other files beside it are; "
-                "put train, valid or test in its name, or set data.split=random"
+                "put train, valid or test in its name, or train with data.split=random"
             )
         return splits
 
@@ -65,10 +65,18 @@ class JetSource(Source):
     def convert(self, piece: pa.Table) -> Converted:
         return convert_jets(piece)
 
+    def summary(self) -> dict[str, Any]:
+        files = Counter(split or "splitting at random" for split in self.files.values())
+        remarks = [f"Read {count} file(s) for {split}." for split, count in files.items()]
+        if most := self.settings.max_rows:
+            remarks.append(f"Each split keeps at most its first {most:,} jets, in file order.")
+        return {"remarks": remarks}
+
 
 def _named_split(file: Location) -> str | None:
-    words = re.findall(r"[a-z]+", file.below.lower())
-    splits = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", file.below)  # As in TrainData and trainset.
+    stems = [re.sub(r"(set|data)$", "", word.lower()) for word in words]
+    splits = {SPLIT_NAMES[stem] for stem in stems if stem in SPLIT_NAMES}
     return splits.pop() if len(splits) == 1 else None
 
 

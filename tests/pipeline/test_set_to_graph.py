@@ -259,6 +259,26 @@ def test_a_users_points_are_evaluated_as_the_shards_are(points, jets, tmp_path):
         evaluate(*points, jets[0].shards)
 
 
+def test_a_set_with_a_repeated_point_is_rejected_by_name(tmp_path):
+    table = point_table(fine=POINTS, ring=[*POINTS, POINTS[0]])
+    (done,) = Triangulation().labelled_rows(str(saved(table, tmp_path)), "test")
+    assert [note.reason for note in done.rejected] == [
+        "set_id 'ring' has no triangulation: two of its points coincide"
+    ]
+
+
+def test_jets_of_two_events_do_not_merge_under_one_name():
+    tracks = {name: ["1", "1"] for name in FEATURES} | {"jet": ["0", "0"], "jet_pt": ["40", "55"]}
+    with pytest.raises(UserError, match="row 1: jet '0' has a second value of jet_pt"):
+        VertexFinding.layout.group(tracks)
+
+
+def test_a_batch_too_large_for_softmax_is_the_users_error(points, monkeypatch):
+    monkeypatch.setattr("hot.plan.MAX_SOFTMAX_WEIGHTS", 100)
+    with pytest.raises(UserError, match=r"limit is 100.*train\.micro_batch_size"):
+        Predictor(points[1]).predict_frame(point_table(a=np.random.RandomState(0).rand(30, 2)))
+
+
 def test_a_registered_model_answers_through_pyfunc(points):
     run, stored = points
     uri = registry.register(run.job, stored, "points", open_run(run.job, stored.origin), {})

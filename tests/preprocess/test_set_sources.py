@@ -101,6 +101,15 @@ def test_the_split_of_jets_depends_on_neither_files_nor_pieces_nor_the_kind_of_t
     assert cut == {split: rows[:5] for split, rows in whole.items()}
 
 
+@pytest.mark.parametrize("names", [("TrainData", "TestData"), ("trainset", "TEST_2024")])
+def test_a_splits_name_may_be_joined_to_another_word(tmp_path, names):
+    for name in names:
+        write_jets(tmp_path / f"{name}.root", JETS)
+    for split, said in [("auto", "1 file(s) for test"), ("random", "2 file(s) for splitting at")]:
+        source = open_source(DataSettings(source="jets", path=str(tmp_path), split=split))
+        assert said in " ".join(source.summary()["remarks"])
+
+
 def test_names_of_files_or_folders_give_the_split(tmp_path):
     write_jets(tmp_path / "test/data.root", JETS[:10])
     write_jets(tmp_path / "training_data.root", JETS[10:])

@@ -95,7 +95,9 @@ class SetToGraph(Task[SetBatch]):
 
     def write_artifacts(self, split: str, outputs: Outputs, folder: Path) -> list[str]:
         self.problem.draw(split, Pairs(outputs["size"]), outputs, folder)
-        chosen = f"A pair is an edge above {self.spec['threshold']:.3f}, as chosen on validation."
+        chosen = (
+            f"Validation chose a threshold of {self.spec['threshold']:.3f}; scores put it at 0.5."
+        )
         return [chosen] if split == "valid" else []
 
     @property
@@ -139,7 +141,10 @@ class SetToGraph(Task[SetBatch]):
         self, model: nn.Module, pairs: Pairs, nodes: Array, labels: Array | None = None
     ) -> SetBatch:
         batch = pack_sets(pairs, self.problem.scale(pairs, nodes, self.spec["scaling"]), labels)
-        _ours(model).prepare(batch.structure)
+        try:
+            _ours(model).prepare(batch.structure)
+        except ValueError as error:  # Softmax's limit, which a restart would meet again.
+            raise UserError(f"{error}: see train.micro_batch_size and model.attention") from None
         return batch
 
 

@@ -3,7 +3,7 @@
 Shape letters: G sets, N nodes, F features.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ class Layout(NamedTuple):
     name_column: str
     features: list[str]
     node_name: str  # in the plural
+    shared: Sequence[str] = ()  # features that a set's nodes have in common
 
     @property
     def columns(self) -> list[str]:
@@ -64,4 +65,12 @@ class Layout(NamedTuple):
             row = int((set_of_row == sizes.argmax()).argmax())
             raise UserError(f"{where(row)}: {self.name_column} {names[row][:40]!r} has {error}")
         nodes = finite_numbers({name: columns[name] for name in self.features}, where)
+        first_of_set = np.unique(set_of_row, return_index=True)[1][set_of_row]
+        for name in self.shared:  # Or sets whose names restart, as in each event, would merge.
+            values = nodes[:, self.features.index(name)]
+            if len(rows := np.flatnonzero(values != values[first_of_set])):
+                raise UserError(
+                    f"{where(rows[0])}: {self.name_column} {names[rows[0]][:40]!r} has a second "
+                    f"value of {name}; give each {self.name_column} a name of its own"
+                )
         return Sets(np.array([*numbers], object), sizes, nodes[set_of_row.argsort(kind="stable")])

@@ -14,6 +14,7 @@ from pipeline.tasks.set_to_graph.scores import Confusion
 from pipeline.tasks.set_to_graph.tables import Layout
 from preprocess.graphs import Array, Graphs
 from preprocess.sets import Pairs
+from preprocess.shards import RowNote
 from preprocess.sources import Converted
 
 DRAWN_SETS = 4
@@ -92,7 +93,12 @@ class Triangulation(Problem):
         from preprocess.sources.delaunay import triangulate
 
         sets = self.layout.read(Path(path))
-        sets = sets._replace(names=np.arange(len(sets.names)))
+        names, sets = sets.names, sets._replace(names=np.arange(len(sets.names)))
         for numbers, sizes, nodes in sets.in_batches():
             points = self.scale(Pairs(sizes), nodes, None)  # Shard rows hold fp32.
-            yield triangulate(numbers, np.split(points, sizes.cumsum()[:-1]))
+            done = triangulate(numbers, np.split(points, sizes.cumsum()[:-1]))
+            notes = [
+                RowNote(row=note.row, reason=f"set_id {names[note.row]!r} has {note.reason}")
+                for note in done.rejected
+            ]
+            yield Converted(done.table, notes, [])

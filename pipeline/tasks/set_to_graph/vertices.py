@@ -13,7 +13,7 @@ from pipeline.tasks.set_to_graph.scores import Confusion, clusters
 from pipeline.tasks.set_to_graph.tables import Layout, Sets
 from preprocess.errors import UserError
 from preprocess.graphs import Array
-from preprocess.jets import FEATURES, checked_jets, convert_jets, track_counts
+from preprocess.jets import FEATURES, checked_jets, convert_jets, is_per_track, track_counts
 from preprocess.sets import Pairs
 from preprocess.settings import DataSettings
 from preprocess.sources import Converted
@@ -27,7 +27,9 @@ JETS_NAMED = 5
 
 
 class VertexFinding(Problem):
-    layout = Layout("jet", FEATURES, "tracks")
+    layout = Layout(
+        "jet", FEATURES, "tracks", [name for name in FEATURES if not is_per_track(name)]
+    )
     selection_metric = "ari"
     output_columns: ClassVar = {"jet": str, "track": int, "cluster": int}
 
