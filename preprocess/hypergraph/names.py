@@ -1,11 +1,13 @@
 """How users write the names of nodes in a table."""
 
 import re
+from typing import Final
 
 from preprocess.tables import plain_name
 
 MEMBERS = "members"
 FLOAT_ID = r"^(\d+)\.0+$"  # as pandas writes the ids of a column that has gaps
+ACCENTS: Final = "NFC"  # macOS and Windows store an é differently.
 _SYNONYMS = {
     **dict.fromkeys(["edges", "edge_id", "hyperedge", "hyperedge_id"], "edge"),
     **dict.fromkeys(["nodes", "node_id", "vertex"], "node"),

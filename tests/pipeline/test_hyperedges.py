@@ -186,6 +186,13 @@ def test_candidates_by_name_and_each_rows_error(model, tmp_path):
             predict(model, tmp_path, header, "0,3,5")
 
 
+def test_an_accent_names_one_node_however_it_is_stored(tmp_path):
+    hyperedges = [*clustered(60), ["Zo\u00eb", "ann"], ["Zoe\u0308", "bo"]]
+    run = hypergraph_run(write_lines(tmp_path / "names.txt", hyperedges), tmp_path, "train.steps=1")
+    rows = Predictor(trained(run)).predict_rows([{"members": "Zo\u00eb Zoe\u0308"}])
+    assert "has 1 distinct member" in rows[0]["error"]
+
+
 def test_typed_candidates_by_column_name_or_in_order(typed, tmp_path):
     user, movie, tag = clustered(60, [3])[0]
     (listed,) = predict(typed, tmp_path, "members", f"{user} {movie} {tag}")

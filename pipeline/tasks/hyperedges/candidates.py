@@ -1,6 +1,7 @@
 """Candidate hyperedges as a user writes them: by the names of their nodes."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from itertools import chain
 from typing import Any
@@ -11,6 +12,7 @@ from pipeline.tasks import Columns
 from preprocess.errors import RowError, UserError
 from preprocess.graphs import Array
 from preprocess.hypergraph.names import (
+    ACCENTS,
     FLOAT_ID,
     MEMBERS,
     column_name,
@@ -85,6 +87,7 @@ class Directory:
         return nodes
 
     def _node(self, name: str, role: str | None = None) -> int:
+        name = unicodedata.normalize(ACCENTS, name)
         nodes = self._nodes.get((role, name)) or self._nodes.get(
             (role, re.sub(FLOAT_ID, r"\1", name))
         )

@@ -1,12 +1,14 @@
 """Tells from their content how files spell a hypergraph."""
 
 import re
+import unicodedata
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 
 from preprocess.errors import UserError
-from preprocess.hypergraph.names import FLOAT_ID
+from preprocess.hypergraph.names import ACCENTS, FLOAT_ID
 from preprocess.settings import SPLIT_NAMES, DataSettings
 from preprocess.sources.hypergraph import lines, table
 from preprocess.sources.hypergraph.benson import read_benson
@@ -35,7 +37,8 @@ def read_listing(files: list[File], nodes: File | None, settings: DataSettings) 
     elif named := next(((f, n) for f in beside if (n := _node_names(f)) is not None), None):
         listing, read = replace(listing, nodes=named[1]), [*read, named[0]]
     unread = [f"{file.name} was not read." for file in [*files, *beside] if file not in read]
-    return replace(listing, remarks=(*listing.remarks, *unread))
+    members, declared = map(_with_like_accents, (listing.members, listing.nodes))
+    return replace(listing, members=members, nodes=declared, remarks=(*listing.remarks, *unread))
 
 
 def _read_hyperedges(
@@ -95,6 +98,11 @@ def _with_whole_names(listing: Listing) -> Listing:
     return replace(
         listing, members=members.assign(name=names.str.replace(FLOAT_ID, r"\1", regex=True))
     )
+
+
+def _with_like_accents(frame: pd.DataFrame) -> pd.DataFrame:
+    names, composed = frame.filter(["name", "alias"]), partial(unicodedata.normalize, ACCENTS)
+    return frame.assign(**{key: names[key].map(composed, na_action="ignore") for key in names})
 
 
 def _node_names(file: File) -> pd.DataFrame | None:
