@@ -3,6 +3,7 @@
 Shape letters: G graphs, N nodes, E hyperedges, M members of all hyperedges, F features.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -67,6 +68,17 @@ def offsets_of(counts: Array) -> Array:
     offsets = np.zeros(len(counts) + 1, np.int32)
     np.cumsum(counts, out=offsets[1:])
     return offsets
+
+
+def places_in(sizes: Array) -> Array:
+    """For runs of these sizes, end to end: each item's place in its run."""
+    return np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
+
+
+def cut_by_cost(costs: Array, budget: int) -> Iterator[tuple[int, int]]:
+    """Starts and stops of runs of rows. Beside its first row, a run costs less than `budget`."""
+    _, starts = np.unique(np.cumsum(costs) // budget, return_index=True)
+    return zip(starts, [*starts[1:], len(costs)], strict=False)
 
 
 def whole_column(column: pa.Array | pa.ChunkedArray) -> pa.Array:

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from preprocess.graphs import Array, Graphs
+from preprocess.graphs import Array, Graphs, places_in
 from preprocess.settings import MAX_SET_SIZE
 
 
@@ -27,13 +27,13 @@ class Pairs:
     @cached_property
     def places(self) -> Array:
         """[N] each node's number in its set."""
-        return _counted_within(self.sizes)
+        return places_in(self.sizes)
 
     @cached_property
     def ends(self) -> Array:
         """[2, P] node ids that run across the sets."""
         first = np.arange(len(self.places)).repeat(self._later)
-        return np.stack([first, first + 1 + _counted_within(self._later)])
+        return np.stack([first, first + 1 + places_in(self._later)])
 
     @cached_property
     def set_of_pair(self) -> Array:
@@ -65,8 +65,3 @@ def size_error(size: int, what: str) -> str | None:
 
 def set_rows(numbers: Array, graphs: Graphs) -> pa.Table:
     return pa.table({"row": pa.array(numbers, pa.uint32()), **graphs.to_columns()})
-
-
-def _counted_within(sizes: Array) -> Array:
-    counted: Array = np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
-    return counted

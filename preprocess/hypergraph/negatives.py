@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from preprocess.errors import UserError
-from preprocess.graphs import Array
-from preprocess.hypergraph.sets import NodeSets, find, places_in, scramble
+from preprocess.graphs import Array, places_in
+from preprocess.hypergraph.sets import NodeSets, find, scramble
 
 NEGATIVES = 5  # for each positive
 ONE_MEMBER_SHARE = 0.9  # The other negatives have all their members replaced.

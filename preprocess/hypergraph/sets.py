@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from preprocess.graphs import Array, list_column, narrow, whole_column
+from preprocess.graphs import Array, list_column, narrow, places_in, whole_column
 
 MAX_SIZE = 4096  # members of one hyperedge
 MAX_PARTNERS = 64  # Keeps the pairs of a large hyperedge linear in its size.
@@ -22,11 +22,6 @@ def scramble(numbers: Array) -> Array:
     for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)]:
         mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
     return mixed ^ mixed >> np.uint64(31)
-
-
-def places_in(sizes: Array) -> Array:
-    """For runs of these sizes, end to end: each item's place in its run."""
-    return np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pipeline.tasks.molecules import reports
 from pipeline.tasks.molecules.batch import MoleculeBatch, collate_molecules
 from pipeline.tasks.molecules.model import LaplacianModel, MoleculeModel, SecondOrderModel
 from preprocess.errors import UserError
-from preprocess.graphs import Array
+from preprocess.graphs import Array, cut_by_cost
 from preprocess.settings import FeaturiserSettings
 from preprocess.shards import Manifest
 from preprocess.sources import Converted
@@ -101,7 +101,7 @@ class MoleculeRegression(Task[MoleculeBatch]):
             table, kept = molecules.table.filter(fits), np.array(molecules.kept, int)[fits]
             reasons = molecules.errors | dict(zip(molecules.kept, too_large, strict=True))
             values: list[list[float | None]] = [[None] * len(smiles) for _ in self.targets]
-            for start, stop in _cut_by_atoms(table):
+            for start, stop in cut_by_cost(_atom_counts(table), ATOMS_PER_PREDICTION):
                 output = model(self.collate(table[start:stop], model))
                 for column, numbers in zip(values, self._decode(output).T, strict=True):
                     for position, number in zip(kept[start:stop], numbers, strict=True):
@@ -139,9 +139,3 @@ class MoleculeRegression(Task[MoleculeBatch]):
 def _atom_counts(molecules: pa.Table) -> Array:
     counts: Array = molecules["nodes"].combine_chunks().value_lengths().to_numpy()
     return counts
-
-
-def _cut_by_atoms(molecules: pa.Table) -> Iterator[tuple[int, int]]:
-    atoms = np.cumsum(_atom_counts(molecules))
-    _, starts = np.unique(atoms // ATOMS_PER_PREDICTION, return_index=True)
-    return zip(starts, [*starts[1:], len(molecules)], strict=False)

@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.tasks import Columns
 from preprocess.errors import UserError
-from preprocess.graphs import Array, offsets_of
+from preprocess.graphs import Array, cut_by_cost, offsets_of
 from preprocess.numbers import finite_numbers
 from preprocess.sets import pair_counts, size_error
 from preprocess.tables import open_table
@@ -32,10 +32,7 @@ class Sets(NamedTuple):
 
 
 def cut_by_pairs(sizes: Array) -> Iterator[tuple[int, int]]:
-    """Runs of sets. Beside its first set, a run has less than `PAIRS_PER_PREDICTION` of work."""
-    work = np.cumsum(pair_counts(sizes) + sizes)
-    _, starts = np.unique(work // PAIRS_PER_PREDICTION, return_index=True)
-    return zip(starts, [*starts[1:], len(sizes)], strict=False)
+    return cut_by_cost(pair_counts(sizes) + sizes, PAIRS_PER_PREDICTION)
 
 
 class Layout(NamedTuple):
