@@ -67,7 +67,7 @@ class Encoder(nn.Module):
     """A light input map, a layer for each step in `orders`, a norm and a linear map.
 
     `orders=[2, 2, 2, 0]` is two 2→2 layers and a read-out into the graph. The read-out may have
-    its own attention width and heads.
+    its own attention width and heads. With `out_width=None` there is no last map.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Encoder(nn.Module):
         orders: Sequence[Order],
         in_width: int,
         width: int,
-        out_width: int,
+        out_width: int | None,
         *,
         attention_width: int,
         heads: int,
@@ -107,7 +107,7 @@ class Encoder(nn.Module):
             for in_order, out_order in steps
         )
         self.norm = nn.LayerNorm(width)
-        self.output = nn.Linear(width, out_width)
+        self.output = nn.Identity() if out_width is None else nn.Linear(width, out_width)
 
     def prepare(self, structure: Structure) -> None:
         """Builds every index that `forward` needs, so that a loader can do it ahead of the step."""

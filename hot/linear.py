@@ -69,7 +69,7 @@ class Linear(nn.Module):
 class EquivariantMLP(nn.Module):
     """MLPπ: a full linear layer and a ReLU for each step in `orders`, then a linear map.
 
-    `orders=[1, 1, 0]` is DeepSets.
+    `orders=[1, 1, 0]` is DeepSets. With `out_width=None` there is no last map.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class EquivariantMLP(nn.Module):
         orders: Sequence[Order],
         in_width: int,
         width: int,
-        out_width: int,
+        out_width: int | None,
         *,
         dropout: float = 0.0,
     ) -> None:
@@ -87,7 +87,7 @@ class EquivariantMLP(nn.Module):
             for depth, step in enumerate(steps_of(orders))
         )
         self.dropout = Dropout(dropout)
-        self.output = nn.Linear(width, out_width)
+        self.output = nn.Identity() if out_width is None else nn.Linear(width, out_width)
 
     def prepare(self, structure: Structure) -> None:
         """Builds every index that `forward` needs."""

@@ -61,7 +61,7 @@ def find_job(name: str) -> Path:
 
 def load_job(name: str, overrides: Sequence[str] = ()) -> Job:
     if name.startswith(remote.PREFIX):
-        return _validate(Job, remote.decode(name), overrides)
+        return validated(Job, remote.decode(name), overrides)
     path = find_job(name)
     with path.open("rb") as file:
         text = file.read(MAX_JOB_BYTES + 1)
@@ -73,11 +73,11 @@ def load_job(name: str, overrides: Sequence[str] = ()) -> Job:
     tree = _parse_yaml(text, str(path))
     if not isinstance(tree, dict):
         raise UserError(f"{path} is no job file: it should hold `key: value` lines")
-    return _validate(Job, {"name": path.stem} | _without_empty_sections(tree), overrides)
+    return validated(Job, {"name": path.stem} | _without_empty_sections(tree), overrides)
 
 
 def load_places(overrides: Sequence[str]) -> Places:
-    return _validate(Places, {}, overrides)
+    return validated(Places, {}, overrides)
 
 
 def is_override(argument: str) -> bool:
@@ -97,7 +97,7 @@ def _without_empty_sections(tree: dict[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in tree.items() if value is not None}
 
 
-def _validate(model: type[S], tree: dict[str, Any], overrides: Sequence[str]) -> S:
+def validated(model: type[S], tree: dict[str, Any], overrides: Sequence[str] = ()) -> S:
     for override in overrides:
         _apply(tree, override)
     try:

@@ -23,10 +23,13 @@ class StoredModel:
     origin: dict[str, Any]  # the job, run, step and shards that it came from
 
     def weights_checksum(self) -> str:
-        return checksum(save(self.weights))
+        return checksum(self._encoded())
+
+    def _encoded(self) -> bytes:
+        return save({name: tensor.contiguous() for name, tensor in self.weights.items()})
 
     def files(self) -> dict[str, bytes]:
-        weights = save(self.weights)
+        weights = self._encoded()
         description = {
             "format_version": FORMAT_VERSION,
             "task": self.task_name,

@@ -25,7 +25,31 @@ class PairSettings(Settings):
     soft_f1: float = Field(default=0.0, ge=0)
 
 
+class MoleculeSettings(Settings):
+    loss: Literal["l1", "squared"] = "l1"
+    coverage: float = Field(default=0.9, gt=0, lt=1)
+    head_width: int = Field(default=256, ge=1, le=16384)
+    head_dropout: float = Field(default=0.2, ge=0, lt=1)
+
+
+# What a fine-tuned model takes from its parent.
+ENCODER_KEYS = [
+    "kind",
+    "attention",
+    "layers",
+    "width",
+    "mlp_width",
+    "attention_width",
+    "heads",
+    "readout_width",
+    "readout_heads",
+    "eigenvectors",
+]
+
+
 class ModelSettings(Settings):
+    init: str | None = Field(default=None, min_length=1)
+    freeze: bool = False
     kind: Literal["encoder", "mlp", "laplacian"] = "encoder"
     attention: Literal["kernel", "softmax"] = "kernel"
     layers: int = Field(default=8, ge=0, le=256)
@@ -37,6 +61,7 @@ class ModelSettings(Settings):
     readout_heads: int = Field(default=8, ge=1)
     eigenvectors: int = Field(default=8, ge=1, le=256)
     dropout: float = Field(default=0.1, ge=0, lt=1)
+    molecules: MoleculeSettings = MoleculeSettings()
     hyperedges: HyperedgeSettings = HyperedgeSettings()
     pairs: PairSettings = PairSettings()
 
@@ -45,4 +70,10 @@ class ModelSettings(Settings):
         for width, heads in [("attention_width", "heads"), ("readout_width", "readout_heads")]:
             if getattr(self, width) % getattr(self, heads):
                 raise ValueError(f"model.{width} must be a multiple of model.{heads}")
+        return self
+
+    @model_validator(mode="after")
+    def _freezes_trained_weights(self) -> Self:
+        if self.freeze and not self.init:
+            raise ValueError("model.freeze needs a trained model in model.init")
         return self

@@ -1,30 +1,51 @@
-"""Predictions from a stored model, for a DataFrame or a file."""
+"""Stored models, ready to answer for columns of text or for a DataFrame."""
 
-import csv
-import io
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from pipeline.ensemble import combine
 from pipeline.model_files import StoredModel
 from preprocess.errors import UserError
 from preprocess.storage import Location
-from preprocess.tables import as_text, open_table
+from preprocess.tables import as_text, places_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
-CHUNK_ROWS = 1024
-
 
 class Predictor:
-    def __init__(self, stored: StoredModel) -> None:
-        self.task = stored.task
-        self.columns_in, self.predict_columns, self._own_rows = self.task.predictor(stored.build())
+    """Several models form an ensemble. `smiles` names the input's column of molecules."""
+
+    def __init__(
+        self, *models: StoredModel, embeddings: bool = False, smiles: str | None = None
+    ) -> None:
+        self._again = partial(Predictor, *models, embeddings=embeddings, smiles=smiles)
+        first, self._smiles = models[0], smiles
+        if smiles and first.task_name != "molecules":
+            raise UserError(f"--smiles is for molecules, not for {first.task.row_name}")
+        if embeddings and len(models) > 1:
+            raise UserError("each model has vectors of its own, so --embeddings takes one model")
+        if embeddings:
+            prediction, self.output_columns = first.task.embedder(first.build())
+        elif len(models) > 1:
+            prediction, self.output_columns = combine(models)
+        else:
+            prediction = first.task.predictor(first.build())
+            self.output_columns = first.task.output_columns
+        self._columns_in, self.predict_columns, self.own_rows = prediction
+
+    def __reduce__(self) -> tuple[Any, tuple[()]]:
+        return self._again, ()
 
     @classmethod
     def open(cls, folder: str) -> "Predictor":
         return cls(StoredModel.read(Location.of(folder)))
+
+    def columns_in(self, candidates: list[list[str]]) -> Sequence[str]:
+        if self._smiles:
+            return [self._smiles, *self._columns_in([])[1:]]
+        return self._columns_in(candidates)
 
     def predict_rows(self, rows: list[dict[str, str]]) -> list[dict[str, Any]]:
         """Without the cells that are None."""
@@ -34,60 +55,28 @@ class Predictor:
             {name: cell for name, cell in zip(made, cells, strict=True) if cell is not None}
             for cells in zip(*made.values(), strict=True)
         ]
-        return found if self._own_rows else [a | b for a, b in zip(rows, found, strict=True)]
+        return found if self.own_rows else [a | b for a, b in zip(rows, found, strict=True)]
 
     def predict_frame(self, frame: "pd.DataFrame") -> "pd.DataFrame":
-        if frame.columns.has_duplicates:
-            raise UserError("the DataFrame has two columns of one name")
-        cells = frame.rename(columns=str).astype(object)
-        cells = cells.where(cells.notna(), None)
-        wanted = self.columns_in([[*cells]])
-        if missing := [name for name in wanted if name not in cells]:
-            raise UserError(f"the DataFrame has no column named {missing[0]!r}")
-        inputs = {name: list(map(as_text, cells[name])) for name in wanted}
-        numbers = {name: kind for name, kind in self.task.output_columns.items() if kind is float}
+        header, given = [*map(str, frame.columns)], {}
+        for name in self.columns_in([header]):
+            if len(places := places_of(name, header)) != 1:
+                raise UserError(f"the DataFrame has {len(places) or 'no'} columns named {name!r}")
+            cells = frame.iloc[:, places[0]].astype(object)
+            given[name] = cells.where(cells.notna(), None).tolist()
+        inputs = {name: list(map(as_text, cells)) for name, cells in given.items()}
+        numbers = {name: kind for name, kind in self.output_columns.items() if kind is float}
         outputs = self.predict_columns(inputs)
-        if not self._own_rows:
+        if not self.own_rows:
+            self.require_room(header, "the DataFrame")
             return frame.assign(**outputs).astype(numbers)
         for name in outputs.keys() & inputs.keys():  # An id comes back in the type that it had.
-            given = dict(zip(inputs[name], cells[name], strict=True))
-            outputs[name] = [given[text] for text in outputs[name]]
-        return type(frame)(outputs).astype(numbers)
+            typed = dict(zip(inputs[name], given[name], strict=True))
+            outputs[name] = [typed[text] for text in outputs[name]]
+        counted = [n for n, kind in self.output_columns.items() if kind is int and n not in inputs]
+        gapped = dict.fromkeys(counted if "error" in outputs else [], "Int64")
+        return type(frame)(outputs).astype(numbers | gapped)
 
-    def predict_file(
-        self, path: Path, warn: Callable[[str], None], on_rows: Callable[[int, int], Any]
-    ) -> Iterator[bytes]:
-        """The output as CSV, piece by piece. `on_rows` hears of rows done and rows failed."""
-        if not self._own_rows:
-            yield from self._with_added_columns(path, warn, on_rows)
-            return
-        header = as_csv([self.task.output_columns])  # It waits until the input has proved readable.
-        for columns in self._own_rows(path, warn):
-            rows = list(zip(*columns.values(), strict=True))
-            yield header + as_csv(rows)
-            header = b""
-            on_rows(len(rows), sum(None in row for row in rows))
-        yield header
-
-    def _with_added_columns(
-        self, path: Path, warn: Callable[[str], None], on_rows: Callable[[int, int], Any]
-    ) -> Iterator[bytes]:
-        with open_table(path, self.columns_in) as table:
-            if taken := [name for name in self.task.output_columns if name in table.header]:
-                raise UserError(f"{path} already has a column {taken[0]!r}; rename or remove it")
-            if len(table.columns) > 1:
-                warn(f"{path}: reading the columns {', '.join(table.columns)}")
-            if table.title_lines:
-                warn(f"{path}: the header is on line {table.title_lines + 1}; rows start below it")
-            yield as_csv([[*table.header, *self.task.output_columns]])
-            for chunk in table.chunks(CHUNK_ROWS):
-                added = self.predict_columns(table.named_cells(chunk))
-                rows = zip(chunk, *added.values(), strict=True)
-                yield as_csv([*cells, *new] for (_, cells), *new in rows)
-                on_rows(len(chunk), sum(error is not None for error in added["error"]))
-
-
-def as_csv(rows: Iterable[Iterable[Any]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode()
+    def require_room(self, header: list[str], where: object) -> None:
+        if taken := [name for name in self.output_columns if name in header]:
+            raise UserError(f"{where} already has a column {taken[0]!r}; rename or remove it")

@@ -40,7 +40,14 @@ class Model(PythonModel):
             self.predictor = module.Predictor.open(context.artifacts["model"])
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        return self.predictor.predict_frame(model_input)
+        frame = self.predictor.predict_frame(model_input)
+        # MLflow's server would write NaN, which is no JSON. It writes these gaps as null.
+        for name, cells in frame.loc[:, frame.isna().any()].items():
+            if cells.dtype.kind == "f":
+                frame[name] = cells.astype("Float64")
+            elif cells.dtype.kind == "O":
+                frame[name] = cells.astype(object).where(cells.notna(), None)
+        return frame
 
 
 set_model(Model())

@@ -26,7 +26,7 @@ _CARRIED_CODE = [
     "preprocess/**/*.py",
     "pipeline/tasks/**/*.py",
     "pipeline/model_*.py",
-    *(f"pipeline/{name}.py" for name in ("__init__", "predictor", "settings")),
+    *(f"pipeline/{name}.py" for name in ("__init__", "ensemble", "predictor", "settings")),
 ]
 
 
@@ -120,7 +120,8 @@ def _log_model(model: "StoredModel", run_id: str) -> Any:
 
     task, kinds = model.task, {float: "double", int: "long", str: "string"}
     inputs = [ColSpec("string", name) for name in task.fixed_columns]
-    outputs = [ColSpec(kinds[k], name, required=False) for name, k in task.output_columns.items()]
+    columns = task.output_columns | {"error": str}
+    outputs = [ColSpec(kinds[kind], name, required=False) for name, kind in columns.items()]
     with TemporaryDirectory() as scratch, mlflow.start_run(run_id):
         model.write(Location.of(scratch) / "model")
         for file in (file for pattern in _CARRIED_CODE for file in _CODE_ROOT.glob(pattern)):

@@ -51,6 +51,8 @@ def _require_lasting_data(job: Job) -> None:
     if not data.is_generated and not data.path:
         raise UserError("set data.path to where the cluster finds the data, such as s3://…")
     paths = {"data.path": data.path or "/", "data.nodes": data.nodes or "/"}
+    if (parent := job.model.init) and not parent.startswith("models:"):
+        paths["model.init"] = parent
     for key, path in paths.items():
         if "://" not in path and not PurePosixPath(path).is_absolute() and not data.download:
             raise UserError(

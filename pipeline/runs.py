@@ -13,20 +13,32 @@ from preprocess.storage import Location, fingerprint
 
 
 @dataclass(frozen=True)
+class Parent:
+    """The model that a run starts from."""
+
+    name: str  # an exact version, or a folder
+    checksum: str  # of its weights
+    folder: Location  # a copy in storage
+
+
+@dataclass(frozen=True)
 class Run:
     job: Job
     storage: Location
     shards: Location
     manifest: Manifest
+    parent: Parent | None = None
 
     def __post_init__(self) -> None:
         for split in ("train", "valid"):
-            shards = self.manifest.shards_of(split)
             if not self.manifest.rows.get(split):
                 raise UserError(f"the split {split!r} has no usable row; see `hot inspect`")
-            for target in self.manifest.statistics:
-                if not any(shard.labels[target].count for shard in shards):
-                    raise UserError(f"the split {split!r} has no label for {target!r}")
+        for target, labels in self.manifest.statistics.items():
+            if not labels.count:
+                raise UserError(f"the split 'train' has no label for {target!r}")
+        counts = [m.count for s in self.manifest.shards_of("valid") for m in s.labels.values()]
+        if counts and not any(counts):
+            raise UserError("the split 'valid' has no label")
 
     @cached_property
     def name(self) -> str:
@@ -83,6 +95,7 @@ class Run:
         return str(file.read_json()["token"])
 
     def origin(self, step: int) -> dict[str, Any]:
+        name, parent = self.manifest.summary.get("name"), self.parent
         return {
             "job": self.job.name,
             "run": self.name,
@@ -90,4 +103,6 @@ class Run:
             "step": step,
             "shards": self.manifest.fingerprint,
             "dataset": self.manifest.description.get("dataset"),
+            **({"data": name} if name else {}),
+            **({"parent": parent.name, "parent_sha256": parent.checksum} if parent else {}),
         }

@@ -13,11 +13,11 @@ from preprocess.settings import DataSettings, Settings, as_range, count_or_range
 
 TASKS = {
     "hyperedges": "pipeline.tasks.hyperedges:HyperedgePrediction",
-    "molecules": "pipeline.tasks.molecules:MoleculeRegression",
+    "molecules": "pipeline.tasks.molecules:MoleculeProperties",
     "set_to_graph": "pipeline.tasks.set_to_graph:SetToGraph",
 }
 _TASK_OF_SOURCE = {"delaunay": "set_to_graph", "hypergraph": "hyperedges", "jets": "set_to_graph"}
-_TASK_OF_SECTION = {"hyperedges": "hyperedges", "pairs": "set_to_graph"}
+_TASK_OF_SECTION = {"hyperedges": "hyperedges", "molecules": "molecules", "pairs": "set_to_graph"}
 
 # MLflow's own limits, checked here so that they do not end a run after its training.
 ModelName = Annotated[str, Field(pattern=r"^[^/:@\s]([^/:@]*[^/:@\s])?$", max_length=200)]
@@ -29,6 +29,8 @@ class Recipe(Settings):
 
     steps: int | None = Field(default=None, ge=1)
     epochs: int = Field(default=1, ge=1)
+    min_steps: int = Field(default=1, ge=1)
+    patience: int | None = Field(default=None, ge=1)
     batch_size: int = Field(default=1024, ge=1)
     min_batches: int = Field(default=1, ge=1)
     optimizer: Literal["adamw"] = "adamw"
@@ -48,7 +50,7 @@ class Recipe(Settings):
         return math.ceil(rows / self.batch_rows(rows))
 
     def total_steps(self, rows: int) -> int:
-        return self.steps or self.epochs * self.steps_per_epoch(rows)
+        return self.steps or max(self.min_steps, self.epochs * self.steps_per_epoch(rows))
 
 
 class TrainSettings(Recipe):
@@ -146,6 +148,8 @@ class Job(Places):
                 raise ValueError(f"model.{section} is for the task {task}")
         if self.task != "molecules" and (model.kind == "laplacian" or self.train.compile):
             raise ValueError("model.kind=laplacian and train.compile are for molecules")
+        if self.task != "molecules" and model.init:
+            raise ValueError("model.init is for molecules")
         if is_hyperedges and model.hyperedges.hide_batch and self.train.min_batches < 2:
             raise ValueError("model.hyperedges.hide_batch needs a train.min_batches of 2 or more")
         return self
@@ -172,7 +176,7 @@ class Job(Places):
 
     def identity(self, rows: int, *, with_defaults: bool = False) -> dict[str, Any]:
         """Every setting that changes the result, apart from the data's."""
-        keys = set(Recipe.model_fields) - {"epochs"}
+        keys = set(Recipe.model_fields) - {"epochs", "min_steps"}
         identity = self.model_dump(
             include={"task": True, "seed": True, "model": True, "train": dict.fromkeys(keys, True)},
             exclude_defaults=not with_defaults,

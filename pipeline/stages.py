@@ -1,16 +1,14 @@
 """The stages of a job, as the driver goes through them. Each skips or resumes what exists."""
 
-import os
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
 from importlib.util import find_spec
 from typing import Any
 
 from pipeline.cluster import Cluster
-from pipeline.console import Console, chatter_to
+from pipeline.console import Console
 from pipeline.locks import sole_driver
 from pipeline.runs import Run
+from pipeline.session import session
 from pipeline.settings import Job
 from preprocess.build import ShardBuild
 from preprocess.errors import DamagedFile, UserError
@@ -25,10 +23,15 @@ ROWS_SHOWN = 5
 def run_job(job: Job, *, preprocess: bool, train: bool) -> Report:
     if train and find_spec("deepspeed") is None:
         raise UserError("training needs DeepSpeed, which this project installs on Linux only")
-    source = open_source(job.data)
+    source, parent = open_source(job.data), None
     storage = Location.of(job.storage_uri).proven()
+    if job.model.init:
+        from pipeline.parents import adopt_parent
+
+        job, parent = adopt_parent(job, storage, Console(sys.stderr))
+        source = open_source(job.data)  # The parent has a say in the features.
     build = ShardBuild(source, storage)
-    with _session(job) as (console, cluster):
+    with session(job, job.train.worker_range[1]) as (console, cluster):
         # Workers check their own copies, so the driver need not fetch every shard before them.
         manifest, damaged = _existing_shards(build, by_size=train and not storage.is_local)
         if damaged and not preprocess:
@@ -51,7 +54,7 @@ def run_job(job: Job, *, preprocess: bool, train: bool) -> Report:
         if train:
             from pipeline.training_stage import train_and_register
 
-            run = Run(job, storage, build.folder, manifest)
+            run = Run(job, storage, build.folder, manifest, parent)
             report |= train_and_register(run, console, cluster, mlflow_answered=mlflow_answered)
         return report
 
@@ -59,14 +62,6 @@ def run_job(job: Job, *, preprocess: bool, train: bool) -> Report:
 def shard_report(folder: Location, manifest: Manifest) -> Report:
     report = {"shards": str(folder), "rows": manifest.rows, "rejected": len(manifest.rejected)}
     return report | manifest.summary.get("counts", {})
-
-
-@contextmanager
-def _session(job: Job) -> Iterator[tuple[Console, Cluster]]:
-    log = job.local / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
-    with chatter_to(log) as console, Cluster(job.train.worker_range[1]).session() as cluster:
-        console.say(f"Log: {log}")
-        yield console, cluster
 
 
 def _existing_shards(build: ShardBuild, *, by_size: bool) -> tuple[Manifest | None, list[str]]:

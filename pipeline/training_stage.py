@@ -85,7 +85,7 @@ def _register(run: Run, tracker: Tracker, result: Any) -> str:
 
 def _predict_examples(job: Job, uri: str) -> list[dict[str, Any]]:
     """With the model as the registry gives it back."""
-    from pipeline.inference import open_model
+    from pipeline.model_references import open_model
     from pipeline.predictor import Predictor
 
     return Predictor(open_model(uri, job)).predict_rows(job.examples)

@@ -11,12 +11,14 @@ import pyarrow as pa
 import rdkit
 from rdkit import Chem, rdBase
 
+from preprocess.descriptors import DESCRIPTOR_COUNT, describe
 from preprocess.errors import RowError
-from preprocess.graphs import Array, Graphs
+from preprocess.graphs import Array, Graphs, matrix_column
 from preprocess.offline_ogb import import_ogb
 from preprocess.settings import FeaturiserSettings
 
 MAX_SMILES_LENGTH = 5000
+UNREADABLE = "(unreadable structure)"  # Stands for the SMILES of a broken record in an SDF file.
 FEATURISER_VERSION = 1  # Raise it when a molecule's features change.
 
 _OGB_LISTS = import_ogb("utils.features").allowable_features
@@ -101,6 +103,7 @@ def describe_features(settings: FeaturiserSettings) -> dict[str, Any]:
         "rdkit": rdkit.__version__,
         "atom_feature_sizes": [feature.size for feature in _ATOM_FEATURES],
         "bond_feature_sizes": [feature.size for feature in _BOND_FEATURES],
+        "descriptor_count": DESCRIPTOR_COUNT * settings.descriptors,
     }
 
 
@@ -112,21 +115,21 @@ def featurise(
     nodes, edges = _Columns(_ATOM_FEATURES), _Columns(_BOND_FEATURES)
     begins: list[int] = []
     ends: list[int] = []
+    descriptors = []
     with rdBase.BlockLogs():
         for position, text in enumerate(smiles):
             text = (text or "").strip()
             try:
-                molecule, fault = _parse(text, lenient)
+                molecule, fault = parse_smiles(text, lenient)
             except RowError as error:
                 errors[position] = str(error)
-                continue
-            except RuntimeError:  # One of RDKit's own assertions, as for a valence over 127.
-                errors[position] = "not a valid molecule: RDKit fails on it"
                 continue
             if fault:
                 excused[position] = fault
             if not settings.stereo:
                 Chem.RemoveStereochemistry(molecule)
+            if settings.descriptors:
+                descriptors.append(describe(molecule))
             if settings.hydrogens:
                 molecule = Chem.AddHs(molecule)
             # RDKit's own iterators are several times slower than indexing.
@@ -145,12 +148,26 @@ def featurise(
         members=np.array([begins, ends], np.int32).T.ravel(),
         hyperedge_features=edges.positions(),
     )
-    return Featurised(pa.table(graphs.to_columns()), kept, errors, excused)
+    columns = graphs.to_columns()
+    if settings.descriptors:
+        matrix = np.array(descriptors, np.float32).reshape(-1, DESCRIPTOR_COUNT)
+        columns["descriptors"] = matrix_column(matrix)
+    return Featurised(pa.table(columns), kept, errors, excused)
+
+
+def parse_smiles(smiles: str, lenient: bool = False) -> tuple[Chem.Mol, str | None]:
+    """The molecule, and the fault that was overlooked. Raises `RowError`."""
+    try:
+        return _parse(smiles, lenient)
+    except RuntimeError as error:  # One of RDKit's own assertions, as for a valence over 127.
+        raise RowError("not a valid molecule: RDKit fails on it") from error
 
 
 def _parse(smiles: str, lenient: bool) -> tuple[Chem.Mol, str | None]:
     if not smiles:
         raise RowError("the SMILES is empty")
+    if smiles == UNREADABLE:
+        raise RowError("RDKit cannot read this record's structure")
     if len(smiles) > MAX_SMILES_LENGTH:
         raise RowError(f"the SMILES has {len(smiles)} characters; the limit is {MAX_SMILES_LENGTH}")
     if stray := re.search(r"[^ -~]", smiles):  # RDKit would drop some of these unannounced.

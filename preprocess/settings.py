@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, WrapValidator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
 
 SOURCES = {
     "delaunay": "preprocess.sources.delaunay:DelaunaySource",
@@ -12,6 +12,7 @@ SOURCES = {
     "jets": "preprocess.sources.jets:JetSource",
     "nci": "preprocess.sources.nci:Nci",
     "pcqm4m": "preprocess.sources.pcqm4m:Pcqm4m",
+    "table": "preprocess.sources.table:MoleculeTable",
 }
 SPLITS = ["train", "valid", "test"]
 SPLIT_NAMES = {split: split for split in SPLITS} | {
@@ -31,7 +32,13 @@ _KEYS = {
     "jets": {"path", *_SPLIT_KEYS},
     "nci": _MOLECULE_KEYS,
     "pcqm4m": _MOLECULE_KEYS,
+    "table": {"path", "targets", "featuriser", "smiles", "inputs", "split_column", *_SPLIT_KEYS},
 }
+_SOURCE_OF_SPLIT = {"time": "hypergraph", "scaffold": "table"}
+ColumnNames = Annotated[
+    list[Annotated[str, Field(pattern=r"\S")]],
+    BeforeValidator(lambda names: [names] if isinstance(names, str) else names),
+]
 
 
 def as_range(count: int | tuple[int, int]) -> tuple[int, int]:
@@ -62,6 +69,7 @@ class Settings(BaseModel):
 class FeaturiserSettings(Settings):
     hydrogens: bool = False
     stereo: bool = True
+    descriptors: bool = False
 
 
 class SetCounts(Settings):
@@ -74,14 +82,17 @@ class DataSettings(Settings):
     source: Literal[*SOURCES] = "pcqm4m"  # type: ignore[valid-type]
     path: str | None = None
     download: Literal["v1", "v2"] | None = None
-    targets: list[str] | None = Field(default=None, min_length=1)
+    targets: ColumnNames | None = Field(default=None, min_length=1)
+    inputs: ColumnNames = Field(default_factory=list)
+    smiles: str | None = None
     max_rows: int | None = Field(default=None, ge=1)
     shard_rows: int = Field(default=32768, ge=1, le=2**20)
     featuriser: FeaturiserSettings = FeaturiserSettings()
     nodes: str | None = None
     header: bool | None = None
     columns: list[str] | None = Field(default=None, min_length=2)
-    split: Literal["auto", "random", "time"] = "auto"
+    split: Literal["auto", "random", "scaffold", "time"] = "auto"
+    split_column: str | None = None
     valid_share: float = Field(default=0.1, gt=0, lt=1)
     test_share: float = Field(default=0.2, ge=0, lt=1)
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -97,6 +108,8 @@ class DataSettings(Settings):
         read = _COMMON_KEYS | _KEYS[self.source]
         if given := self.model_dump(exclude=read, exclude_defaults=True):
             raise ValueError(f"the source {self.source} has no use for data.{min(given)}")
-        if (self.source, self.split) == ("jets", "time"):
-            raise ValueError("jets have no times, so data.split is auto or random")
+        if (source := _SOURCE_OF_SPLIT.get(self.split, self.source)) != self.source:
+            raise ValueError(f"data.split={self.split} is for the source {source}")
+        if self.split_column and self.split != "auto":
+            raise ValueError(f"give data.split_column or data.split={self.split}, not both")
         return self

@@ -4,11 +4,12 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, wraps
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 from typing import IO, Any, Concatenate, ParamSpec, Self, TypeVar
 
 import pyarrow as pa
@@ -118,6 +119,27 @@ class Location:
     def read(self) -> bytes:
         with self.open() as file:
             return file.read()
+
+    @contextmanager
+    def on_this_machine(self) -> Iterator[Path]:
+        """This file or folder, or a copy that lasts for the block."""
+        if self.is_local:
+            yield Path(self.path)
+            return
+        with TemporaryDirectory(prefix="hot-") as scratch:
+            self.reached()._copy_to(copy := Path(scratch, self.name))
+            yield copy
+
+    @_repeatable
+    def _copy_to(self, path: Path) -> None:
+        if self.is_folder():
+            path.mkdir(exist_ok=True)
+            for child in self.children():
+                child._copy_to(path / child.name)
+        elif self.is_file():
+            fs.copy_files(self.path, str(path), self.filesystem, fs.LocalFileSystem())
+        else:
+            raise UserError(f"{self} does not exist")
 
     def read_json(self) -> Any:
         try:

@@ -1,7 +1,7 @@
-"""Reads a user's CSV file as text, a chunk at a time, with every cell as it was typed."""
+"""A user's table as text: its header, found below any title, and every cell as it was typed."""
 
 import csv
-import io
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from preprocess.errors import UserError
 
@@ -21,6 +20,10 @@ MAX_CELL_LENGTH = 2**24
 Record = tuple[int, list[str]]  # line number, cells
 # The names of columns, or a function that picks them from the lines that may be the header.
 Required = Sequence[str] | Callable[[list[list[str]]], Sequence[str]]
+
+
+class MissingColumn(UserError):
+    """No line of a table can be its header."""
 
 
 @dataclass(frozen=True)
@@ -39,19 +42,6 @@ class Table:
 
 
 @contextmanager
-def open_table(path: Path, required: Required) -> Iterator[Table]:
-    if path.is_dir() or not path.exists():
-        raise UserError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}")
-    with (
-        needing_utf8(path),
-        path.open("rb") as file,
-        pa.input_stream(file, compression=_COMPRESSIONS.get(path.suffix.lower())) as stream,
-        io.TextIOWrapper(stream, encoding="utf-8-sig", newline="") as lines,
-    ):
-        yield read_table(path, lines, required)
-
-
-@contextmanager
 def needing_utf8(path: Path | str) -> Iterator[None]:
     try:
         yield
@@ -59,48 +49,73 @@ def needing_utf8(path: Path | str) -> Iterator[None]:
         raise UserError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from error
 
 
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-
-
-def compressed_as_named(path: Path, pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """Each of these formats reads pieces that were compressed apart as one file."""
-    codec = _COMPRESSIONS.get(path.suffix.lower())
-    for piece in pieces:
-        if codec:
-            with pa.CompressedOutputStream(sink := pa.BufferOutputStream(), codec) as stream:
-                stream.write(piece)
-        yield sink.getvalue().to_pybytes() if codec else piece
-
-
 def read_table(path: Path | str, lines: Iterator[str], required: Required) -> Table:
-    """The header is the first line that names the first required column, in any case."""
-    csv.field_size_limit(MAX_CELL_LENGTH)
+    """CSV, cut as its header is."""
     first_lines = list(islice(lines, MAX_TITLE_LINES + 1))
-    if callable(required):
-        required = required(header_candidates(first_lines))
-    title_lines, delimiter = _find_header(path, first_lines, required[0])
+    title_lines, names = _find_header(path, header_candidates(first_lines), required)
+    delimiter, _ = _as_header(first_lines[title_lines])
     reader = csv.reader(chain(first_lines[title_lines:], lines), delimiter=delimiter, strict=True)
-    remaining = numbered_records(path, reader, title_lines)
-    _, header = next(remaining)
-    names = [plain_name(name) for name in header]
-    for name in required:
-        if (count := names.count(plain_name(name))) != 1:
-            raise UserError(f"{path} has {count or 'no'} columns named {name!r}; it needs one")
+    records = numbered_records(path, reader, title_lines)
+    return _table(path, records, names, title_lines, f"quote a cell that holds {delimiter!r}")
+
+
+def table_of_records(path: Path, records: Iterator[Record], required: Required) -> Table:
+    """From a format that has its own cells."""
+    first = list(islice(records, MAX_TITLE_LINES + 1))
+    title_lines, names = _find_header(path, [cells for _, cells in first], required)
+    records = chain(first[title_lines:], records)
+    return _table(path, records, names, title_lines, "give each column a name")
+
+
+def _find_header(
+    path: Path | str, candidates: list[list[str]], required: Required
+) -> tuple[int, Sequence[str]]:
+    """The header is the first line that names the first required column, in any case."""
+    try:
+        names = required(candidates) if callable(required) else required
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    for number, cells in enumerate(candidates):
+        if places_of(names[0], cells):
+            return number, names
+    first = next((", ".join(cells) for cells in candidates if any(cells)), None)
+    found = f"its first line is {first[:80]!r}" if first else "it is empty"
+    raise MissingColumn(f"{path} has no column named {names[0]!r}: {found}")
+
+
+def _table(
+    path: Path | str, records: Iterator[Record], names: Sequence[str], title_lines: int, hint: str
+) -> Table:
+    _, header = next(records)
+    for name in names:
+        if (count := len(places_of(name, header))) != 1:
+            others = "it needs one" if count else f"it has {listed(header)}"
+            raise UserError(f"{path} has {count or 'no'} columns named {name!r}; {others}")
 
     def rows() -> Iterator[Record]:
-        for line, cells in remaining:
+        for line, cells in records:
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise UserError(
                     f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}; "
-                    f"quote a cell that holds {delimiter!r}"
+                    + hint
                 )
             # With one column, a blank line is how an empty cell is written.
-            if len(header) == 1 or len(cells) > 1 or "".join(cells).strip():
+            if len(header) == 1 or "".join(cells).strip():
                 yield line, (cells + [""] * len(header))[: len(header)]
 
-    return Table(
-        header, {name: names.index(plain_name(name)) for name in required}, title_lines, rows()
-    )
+    return Table(header, {name: places_of(name, header)[0] for name in names}, title_lines, rows())
+
+
+def places_of(name: str, header: Sequence[str]) -> list[int]:
+    """Case counts only where it tells two columns apart, as in `Ki` and `KI`."""
+    alike = [place for place, cell in enumerate(header) if plain_name(cell) == plain_name(name)]
+    exact = [place for place in alike if header[place].strip() == name]
+    return exact if len(exact) == 1 and plain_name(name) != "smiles" else alike
+
+
+def listed(names: Sequence[str], most: int = 30) -> str:
+    named = [repr(name.strip()[:60]) for name in names if name.strip()]
+    return ", ".join(named[:most]) + f" and {len(named) - most} more" * (len(named) > most)
 
 
 def numbered_records(path: Path | str, reader: Any, lines_before: int = 0) -> Iterator[Record]:
@@ -125,16 +140,8 @@ def _as_header(line: str) -> tuple[str, list[str]]:
     return max(cuts.items(), key=lambda cut: len(cut[1]))
 
 
-def _find_header(path: Path | str, lines: list[str], column: str) -> tuple[int, str]:
-    for number, (delimiter, cells) in enumerate(map(_as_header, lines)):
-        if plain_name(column) in map(plain_name, cells):
-            return number, delimiter
-    found = f"its first line is {lines[0].strip()[:80]!r}" if lines else "it is empty"
-    raise UserError(f"{path} has no column named {column!r}: {found}")
-
-
 def plain_name(name: str) -> str:
-    return name.strip().strip('"').casefold()
+    return " ".join(unicodedata.normalize("NFKC", name).strip().strip('"').casefold().split())
 
 
 def as_text(value: Any) -> str:

@@ -14,6 +14,12 @@ from tests.support import wait_for
 
 PROGRAMS = Path(sys.executable).parent
 LOOPBACK = "127.0.0.1"
+QUIET_MLFLOW = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+}
+ACTIVATED = QUIET_MLFLOW | {"PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}"}
 
 
 def free_port():
@@ -104,10 +110,5 @@ def mlflow_server(folder, host=LOOPBACK, port=None):
         *("--backend-store-uri", f"sqlite:///{folder}/mlflow.db"),
         *("--artifacts-destination", folder / "artifacts"),
     ]
-    quiet = {
-        "MLFLOW_DISABLE_TELEMETRY": "true",
-        "MLFLOW_MODEL_CATALOG_URI": "",
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
-    }
-    with serving(command, port, quiet, log=folder / "mlflow.log", host=host):
+    with serving(command, port, QUIET_MLFLOW, log=folder / "mlflow.log", host=host):
         yield f"http://{host}:{port}"

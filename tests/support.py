@@ -1,6 +1,7 @@
 """Small data sets made for the tests, and ways to run the product on them."""
 
 import gzip
+import io
 import json
 import os
 import subprocess
@@ -13,7 +14,9 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.console import Console
 from pipeline.job_files import load_job
+from pipeline.parents import adopt_parent
 from pipeline.runs import Run
 from preprocess.build import ShardBuild
 from preprocess.sources import open_source
@@ -21,6 +24,7 @@ from preprocess.storage import Location
 
 ROOT = Path(__file__).parents[1]
 HOT = str(Path(sys.executable).with_name("hot"))
+QUIET = Console(io.StringIO())
 MOLECULES = [
     "".join(parts)
     for parts in product(
@@ -80,14 +84,16 @@ def small_run(data, workdir, *overrides):
 
 def run_of(job):
     """Its shards are written in this process, which spares the tests a start of Ray."""
-    storage = Location.of(job.workdir)
+    storage, parent = Location.of(job.workdir), None
+    if job.model.init:
+        job, parent = adopt_parent(job, storage, QUIET)
     build = ShardBuild(open_source(job.data), storage)
     if not build.manifest():
         files = build.stage()
         for file in files:
             build.write_shard(file)
         build.finish(files)
-    return Run(job, storage, build.folder, build.manifest())
+    return Run(job, storage, build.folder, build.manifest(), parent)
 
 
 def overfitting_run(folder):

@@ -4,23 +4,14 @@ import gc
 import io
 import os
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pipeline.cli import manifest, models, submit
-from pipeline.cli.common import (
-    AsJson,
-    JobName,
-    Model,
-    Overrides,
-    console,
-    print_report,
-    split_arguments,
-)
+from pipeline.cli import inference, manifest, models, submit
+from pipeline.cli.common import AsJson, JobName, Overrides, print_report
 from pipeline.errors import RunError
-from pipeline.job_files import find_job, is_override, load_job, load_places, shipped_jobs
+from pipeline.job_files import find_job, load_job, shipped_jobs
 from pipeline.training.memory import collect_garbage_rarely
 from preprocess.errors import UserError
 
@@ -59,60 +50,8 @@ def train(job: JobName, overrides: Overrides = None, as_json: AsJson = False) ->
     _run_stages(job, overrides, as_json, preprocess=False, train=True)
 
 
-@app.command()
-def evaluate(
-    model: Model,
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[INPUT] [KEY=VALUE]...")] = None,
-    split: Annotated[str, typer.Option(help="The split to score.")] = "valid",
-    as_json: AsJson = False,
-) -> None:
-    """Score a model on labelled data.
-
-    INPUT is a shard folder, PCQM4M's folder or zip, a CSV file, a hypergraph, or ROOT files.
-    Without it, the model's own shards are used.
-    """
-    data, places = split_arguments(arguments)
-    from pipeline import inference
-
-    stored = inference.open_model(model, places)
-    print_report(inference.evaluate(stored, data, split, places, console()), as_json)
-
-
-@app.command()
-def predict(
-    model: Model,
-    table: Annotated[
-        str | None, typer.Argument(metavar="INPUT", help="CSV, or ROOT files.")
-    ] = None,
-    overrides: Overrides = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Default: standard output.")
-    ] = None,
-    embeddings: Annotated[
-        bool, typer.Option("--embeddings", help="Write a hypergraph's node vectors; no INPUT.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Write the predictions for INPUT, as CSV."""
-    if embeddings and table and is_override(table):
-        overrides = [table, *(overrides or [])]
-        table = None
-    if embeddings == (table is not None):
-        raise UserError("give either a file to predict for, or --embeddings")
-    places = load_places(overrides or [])
-    if as_json and output is None:
-        raise UserError("--json takes standard output, so name a file for the CSV with -o")
-    if output is not None and output.exists() and not output.is_file():
-        raise UserError(f"-o {output} is not a plain file")
-    from pipeline import inference
-
-    stored = inference.open_model(model, places)
-    if table is None:
-        report = inference.export_embeddings(stored, output)
-    else:
-        report = inference.predict(stored, Path(table), output, console())
-    if output is not None:
-        print_report(report, as_json)
+app.command()(inference.evaluate)
+app.command()(inference.predict)
 
 
 @app.command()
@@ -137,6 +76,7 @@ def inspect(
         "files": files,
         "rejected_rows": [note.model_dump() for note in manifest.rejected],
         "excused_rows": [note.model_dump() for note in manifest.excused],
+        "conflicts": manifest.summary.get("conflicts", []),
     }
     print_report(shard_report(folder, manifest) | details, as_json)
     if damaged:

@@ -44,9 +44,21 @@ def print_report(report: dict[str, Any], as_json: bool) -> None:
         return
     width = max(map(len, report), default=0)
     for key, value in report.items():
-        lines = [_as_text(item) for item in value] if isinstance(value, list) else [_as_text(value)]
+        items = value if isinstance(value, list) else [value]
+        lines = _metric_lines(value) if key == "metrics" else [*map(_as_text, items)]
         for number, line in enumerate(lines):
             print(f"{'' if number else key:{width}}  {line}")
+
+
+def _metric_lines(metrics: dict[str, float]) -> list[str]:
+    """A line for each split and target, and for the trivial predictor below it."""
+    lines: dict[tuple[str, str, bool], dict[str, float]] = {}
+    for key, value in metrics.items():
+        name, _, target = key.partition(".")
+        lines.setdefault((name.partition("_")[0], target, "trivial" in name), {})[name] = value
+    return [
+        f"{target}: " * bool(target) + _as_text(values) for (_, target, _), values in lines.items()
+    ]
 
 
 def _as_text(value: Any) -> str:

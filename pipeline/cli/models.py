@@ -1,11 +1,12 @@
 """`hot models`: the registry."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pipeline.cli.common import AsJson, Model, Overrides, print_report, split_arguments
+from pipeline.cli.common import AsJson, Model, Overrides, console, print_report, split_arguments
 from pipeline.job_files import load_places
 from preprocess.errors import UserError
 
@@ -18,19 +19,22 @@ Version = Annotated[
     ),
 ]
 DEFAULT_ALIAS = "champion"
+LISTED = ["aliases", "step", "data", "dataset", "parent"]
 
 
 @app.command("list")
 def list_models(overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """List every version with its aliases and metrics."""
+    """List every version with its aliases, data, parent and main metrics."""
     places = load_places(overrides or [])
     from pipeline import mlflow_access, registry
 
     with mlflow_access.explained(places):
         versions = registry.list_versions(places)
     brief = {
-        version["model_uri"]: {key: version[key] for key in ("aliases", "step") if key in version}
-        | version["metrics"]
+        version["model_uri"]: [
+            {key: version[key] for key in LISTED if key in version},
+            {k: v for k, v in version["metrics"].items() if not re.search(r"\.|trivial", k)},
+        ]
         for version in versions
     }
     print_report({"models": versions} if as_json else brief, as_json)
@@ -38,7 +42,7 @@ def list_models(overrides: Overrides = None, as_json: AsJson = False) -> None:
 
 @app.command()
 def show(model: Version, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Show a version's metrics, data and run."""
+    """Show a version's metrics, data, parent and run."""
     places = load_places(overrides or [])
     from pipeline import mlflow_access, registry
 
@@ -51,6 +55,12 @@ def show(model: Version, overrides: Overrides = None, as_json: AsJson = False) -
 def promote(
     model: Version,
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ALIAS] [KEY=VALUE]...")] = None,
+    if_better: Annotated[
+        bool, typer.Option("--if-better", help="Refuse one that is worse than the alias's own.")
+    ] = False,
+    data: Annotated[
+        str | None, typer.Option(help="Compare on this. Default: the shared validation split.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Point an alias at a version. ALIAS is `champion` unless given."""
@@ -60,9 +70,15 @@ def promote(
     with mlflow_access.explained(places):
         version, alias = registry.find_version(places, model), given or DEFAULT_ALIAS
         client = mlflow_access.open_client(places, create=False)
+        comparison = {}
+        if (if_better or data) and alias in client.get_registered_model(version.name).aliases:
+            from pipeline.promotion import require_no_worse
+
+            present = client.get_model_version_by_alias(version.name, alias)
+            comparison = require_no_worse(version, present, data, places, console())
         client.set_registered_model_alias(version.name, alias, version.version)
     report = {"model_uri": f"models:/{version.name}@{alias}", "version": int(version.version)}
-    print_report(report, as_json)
+    print_report(report | comparison, as_json)
 
 
 @app.command()
@@ -90,9 +106,10 @@ def register(model: Model, overrides: Overrides = None, as_json: AsJson = False)
     It takes the name of the job that trained it, unless mlflow.model_name gives another.
     """
     places = load_places(overrides or [])
-    from pipeline import inference, mlflow_access, registry, tracking
+    from pipeline import mlflow_access, registry, tracking
+    from pipeline.model_references import open_model
 
-    stored = inference.open_model(model, places)
+    stored = open_model(model, places)
     origin = stored.origin
     with mlflow_access.explained(places):
         run_id = tracking.open_run(places, origin)

@@ -59,7 +59,8 @@ class Task(ABC, Generic[B]):
     lower_is_better: ClassVar[bool]
     row_name: ClassVar[str]  # what a shard's row is, in the plural
     requirements: ClassVar[tuple[str, ...]]  # what prediction imports, besides what all tasks do
-    fixed_columns: ClassVar[tuple[str, ...]] = ()  # the input's, if they are always the same
+    fixed_columns: tuple[str, ...] = ()  # the input's, if they are always the same
+    question: Any = None  # its targets and inputs, if models that share them can form an ensemble
 
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec = spec
@@ -117,7 +118,11 @@ class Task(ABC, Generic[B]):
 
     def embeddings(self, model: nn.Module) -> Columns:
         """A row for each node of the hypergraph that the model was trained on."""
-        raise UserError(f"a model of {self.row_name} has no node embeddings")
+        raise UserError(f"a model of {self.row_name} has no nodes of its own; name a file to embed")
+
+    def embedder(self, model: nn.Module) -> tuple[Prediction, dict[str, type]]:
+        """Adds a vector to each row of a table, in these columns."""
+        raise UserError(f"a model of {self.row_name} embeds no rows of a file")
 
     def evaluation_batches(self, rows: pa.Table) -> Iterator[pa.Table]:
         """For `hot evaluate`, which has no batch size to go by."""

@@ -69,6 +69,13 @@ def train(
     settings, ranks, rows = loader.settings, loader.ranks, len(loader.split)
     total = settings.total_steps(rows)
     validate_every = settings.validate_every or settings.steps_per_epoch(rows)
+
+    def has_stalled() -> bool:
+        waited = progress.step - (progress.best_step or progress.step)
+        return settings.patience is not None and waited >= settings.patience * validate_every
+
+    if has_stalled():  # The run was cut off after its last checkpoint.
+        return "finished", progress
     window = _Window()
     fed = feed(task, loader, engine.model, engine.device, range(progress.step, total))
     for step, (batches, step_rows) in enumerate(fed, progress.step + 1):
@@ -102,10 +109,12 @@ def train(
         reporter.record(step, metrics)
         if validate and _improves(task, value := metrics[selection_name(task)], progress):
             progress, save = replace(progress, best_step=step, best_value=value), True
-        if save:
+        if save or has_stalled():
             if not (snapshot := engine.snapshot()).is_finite():
                 return "not finite", progress
             reporter.checkpoint(progress, snapshot)
+        if has_stalled():
+            break
         if stop and step < total:
             return "stopped", progress
         window = _Window()

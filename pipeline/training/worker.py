@@ -75,7 +75,8 @@ def _finish(
     if not ranks.is_first:
         return
     metrics: dict[str, float] = {}
-    remarks: list[str] = []
+    early = f"Stopped early at step {end.step:,}, as no validation after step {step:,} was better."
+    remarks = [early] if end.step < run.total_steps else []
     with TemporaryDirectory() as folder:
         for split, scored in outputs.items():
             metrics |= split_metrics(task, split, scored)

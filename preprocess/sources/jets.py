@@ -1,6 +1,5 @@
 """Jets from ROOT files, with their vertices as hyperedges of tracks."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -12,8 +11,9 @@ import pyarrow as pa
 from preprocess.errors import UserError
 from preprocess.jets import FEATURES, FLAVOUR, VERTEX, convert_jets
 from preprocess.root_files import read_jets, root_files
-from preprocess.settings import SPLIT_NAMES, SPLITS
+from preprocess.settings import SPLITS
 from preprocess.sources import Converted, Source
+from preprocess.splits import splits_of_files
 from preprocess.storage import Location, fingerprint, stream_checksum
 
 READER_VERSION = 1
@@ -37,15 +37,9 @@ class JetSource(Source):
         if self.settings.path is None:
             raise UserError("set data.path to a ROOT file of jets, or to a folder of them")
         files = root_files(Location.of(self.settings.path).reached())
-        splits = {file: _named_split(file) for file in files}
-        if self.settings.split == "random" or not any(splits.values()):
+        if self.settings.split == "random":
             return dict.fromkeys(files)
-        if unnamed := [file for file, split in splits.items() if split is None]:
-            raise UserError(
-                f"{unnamed[0]} is not named for one split, as other files beside it are; "
-                "put train, valid or test in its name, or train with data.split=random"
-            )
-        return splits
+        return dict(zip(files, splits_of_files([file.below[1:] for file in files]), strict=True))
 
     def pieces(self) -> Iterator[tuple[str, pa.Table]]:
         settings, given = self.settings, set(self.files.values())
@@ -71,13 +65,6 @@ class JetSource(Source):
         if most := self.settings.max_rows:
             remarks.append(f"Each split keeps at most its first {most:,} jets, in file order.")
         return {"remarks": remarks}
-
-
-def _named_split(file: Location) -> str | None:
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", file.below)  # As in TrainData and trainset.
-    stems = [re.sub(r"(set|data)$", "", word.lower()) for word in words]
-    splits = {SPLIT_NAMES[stem] for stem in stems if stem in SPLIT_NAMES}
-    return splits.pop() if len(splits) == 1 else None
 
 
 def _checksum(file: Location) -> str:

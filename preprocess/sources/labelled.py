@@ -1,29 +1,27 @@
 """What sources of labelled molecules share: shard rows from SMILES and labels."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from preprocess.errors import RowError
-from preprocess.graphs import matrix_column
+from preprocess.graphs import Array, column_matrix, matrix_column
 from preprocess.molecules import featurise
+from preprocess.numbers import join_columns, read_numbers
 from preprocess.settings import FeaturiserSettings
 from preprocess.shards import RowNote
 from preprocess.sources import Converted
 
-_LARGEST_LABEL = float(np.finfo(np.float32).max)
-
 
 def convert_molecules(
     piece: pa.Table,
-    labels_of: Callable[[int], Sequence[float]],
+    labels_of: Callable[[int], Sequence[float] | Array],
     num_targets: int,
     settings: FeaturiserSettings,
     lenient: bool = False,
 ) -> Converted:
-    """`piece` has the columns `row` and `smiles`. `labels_of(position)` may raise `RowError`."""
+    """`piece` has `row`, `smiles` and perhaps `inputs`. `labels_of` may raise `RowError`."""
     molecules = featurise(piece["smiles"].to_pylist(), settings, lenient)
     errors, labels = dict(molecules.errors), {}
     for position in molecules.kept:
@@ -40,6 +38,7 @@ def convert_molecules(
             "smiles": kept["smiles"].cast(pa.string()),
             **{name: graphs[name] for name in graphs.column_names},
             "targets": matrix_column(targets),
+            **{name: kept[name] for name in kept.column_names if name == "inputs"},
         }
     )
 
@@ -54,23 +53,19 @@ def convert_text_labels(
     piece: pa.Table, targets: list[str], settings: FeaturiserSettings, lenient: bool = False
 ) -> Converted:
     """`piece` also has a text column for each target."""
-    cells = {target: piece[target].to_pylist() for target in targets}
-    return convert_molecules(
-        piece,
-        lambda position: [_parse_label(cells[target][position], target) for target in targets],
-        len(targets),
-        settings,
-        lenient,
-    )
+    labels, faults = join_columns([read_numbers(piece[t].to_pylist(), t) for t in targets])
+
+    def labels_of(position: int) -> Array:
+        if position in faults:
+            raise RowError(faults[position])
+        return labels[position]
+
+    return convert_molecules(piece, labels_of, len(targets), settings, lenient)
 
 
-def _parse_label(text: str | None, column: str) -> float:
-    """An empty cell is a missing label, which is stored as NaN."""
-    cell = (text or "").strip()
-    try:
-        label = float(cell) if cell else math.nan
-    except ValueError:
-        label = math.inf
-    if abs(label) > _LARGEST_LABEL or "_" in cell:
-        raise RowError(f"{column} is {cell[:40]!r}, which is not a finite number")
-    return label
+def convert_labelled(
+    rows: pa.Table, settings: FeaturiserSettings, lenient: bool = False
+) -> Converted:
+    """`rows` also has `targets`, as a shard does."""
+    labels = column_matrix(rows["targets"])
+    return convert_molecules(rows, labels.__getitem__, labels.shape[1], settings, lenient)

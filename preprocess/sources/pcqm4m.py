@@ -157,6 +157,18 @@ class Pcqm4m(Source):
         return splits
 
 
+def is_pcqm4m(place: Location) -> bool:
+    """As opposed to a user's table, or a folder of them."""
+    names = {name for name, _ in ARCHIVES.values()}
+    if place.is_folder():
+        return bool({SPLITS, *names, *(f"{name}.zip" for name in names)} & {*place.sizes()})
+    if not place.is_file():
+        return False
+    with place.open() as file:
+        entries = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
+    return any(entry.endswith(SPLITS) for entry in entries)
+
+
 def download(url: str, md5: str, folder: Location) -> Location:
     """Fetches the archive into `folder`, unless a copy with that checksum is there."""
     import pooch

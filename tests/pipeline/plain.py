@@ -4,9 +4,11 @@ import copy
 
 import torch
 
+from pipeline.model_files import StoredModel
 from pipeline.training.loader import Loader
 from pipeline.training.loop import train
 from pipeline.training.ranks import Ranks
+from pipeline.training.scoring import gather_outputs
 from pipeline.training.start import new_model
 from pipeline.training.state import Progress, Snapshot
 from preprocess.reader import Split
@@ -40,7 +42,12 @@ class PlainEngine:
         return float(self.norm)
 
     def snapshot(self):
-        return Snapshot(copy.deepcopy(self.model.state_dict()), {})
+        state = {
+            key if key == "step" else f"{name}/{key}": value
+            for name, parameter in self.model.named_parameters()
+            for key, value in self.optimizer.state[parameter].items()
+        }
+        return copy.deepcopy(Snapshot(self.model.state_dict(), state))
 
 
 class ListReporter:
@@ -74,3 +81,16 @@ def train_plainly(run, reporter=None):
     engine = PlainEngine(model, run.job.train, loader.micro_batches)
     ending, progress = train(task, loader, loader_of(run, "valid"), engine, reporter, Progress())
     return ending, progress, reporter
+
+
+def scored(run, task, model, split="valid"):
+    return gather_outputs(task, model, loader_of(run, split).rows_in_order(), Ranks())
+
+
+def trained(run):
+    _, progress, reporter = train_plainly(run)
+    task, model = new_model(run)
+    model.load_state_dict(reporter.checkpoints[progress.best_step].weights)
+    task.finish(model.eval(), scored(run, task, model))
+    StoredModel(run.job.task, task, model.state_dict(), run.origin(0)).write(run.model)
+    return StoredModel.read(run.model)

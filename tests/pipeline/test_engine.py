@@ -4,11 +4,11 @@ from functools import partial
 from itertools import product
 
 import pytest
+from pipeline.inference import open_model
 from torch.testing import assert_close
 
 from pipeline.cli.common import console
 from pipeline.cluster import Cluster
-from pipeline.inference import open_model
 from pipeline.journal import read_pages
 from pipeline.mlflow_access import open_client
 from pipeline.training.checkpoints import Checkpoints

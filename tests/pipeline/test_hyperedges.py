@@ -10,9 +10,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipeline import inference
-from pipeline.console import Console
-from pipeline.model_files import StoredModel
+from pipeline import evaluation, file_prediction
 from pipeline.predictor import Predictor
 from pipeline.settings import Places
 from pipeline.stages import shard_report
@@ -23,9 +21,9 @@ from preprocess.errors import UserError
 from preprocess.hypergraph.held_out import stored_negatives
 from preprocess.hypergraph.sets import NodeSets
 from tests.hypergraphs import clustered, hypergraph_run, write_lines
-from tests.pipeline.plain import train_plainly
+from tests.pipeline.plain import train_plainly, trained
+from tests.support import QUIET
 
-QUIET = Console(io.StringIO())
 HYPEREDGES = clustered()
 PAPER = [
     f"model.hyperedges.{setting}"
@@ -39,26 +37,19 @@ PAPER = [
 ]
 
 
-def trained(run):
-    _, progress, reporter = train_plainly(run)
-    weights = reporter.checkpoints[progress.best_step].weights
-    StoredModel("hyperedges", new_model(run)[0], weights, run.origin(0)).write(run.model)
-    return StoredModel.read(run.model)
-
-
 def losses(run):
     return [record["loss"] for record in train_plainly(run)[2].records.values()]
 
 
 def evaluate(run, model, data=None, split="test"):
-    return inference.evaluate(
-        model, data and str(data), split, Places(workdir=run.job.workdir), QUIET
+    return evaluation.evaluate(
+        [model], data and str(data), split, Places(workdir=run.job.workdir), QUIET
     )
 
 
 def predict(model, folder, *lines):
     (folder / "in.csv").write_text("".join(f"{line}\n" for line in lines))
-    inference.predict(model, folder / "in.csv", folder / "out.csv", QUIET)
+    file_prediction.predict(Predictor(model), folder / "in.csv", folder / "out.csv", QUIET)
     return list(csv.DictReader(io.StringIO((folder / "out.csv").read_text())))
 
 
@@ -231,7 +222,7 @@ def test_training_rows_of_a_file_are_not_taken_for_its_test_split(run, model, tm
 
 
 def test_node_embeddings_tell_the_groups_apart(model, tmp_path):
-    inference.export_embeddings(model, tmp_path / "out.csv")
+    file_prediction.export_embeddings(model, tmp_path / "out.csv", QUIET)
     table = pd.read_csv(tmp_path / "out.csv", index_col="node").loc[[*map(str, range(48))]]
     vectors = torch.tensor(table.to_numpy())
     nearest = torch.cdist(vectors, vectors).fill_diagonal_(torch.inf).argmin(1)

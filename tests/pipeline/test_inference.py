@@ -4,19 +4,18 @@ import io
 import numpy as np
 import pytest
 
-from pipeline import inference
-from pipeline.console import Console
+from pipeline import evaluation, file_prediction
+from pipeline.file_prediction import CHUNK_ROWS
 from pipeline.model_files import StoredModel
-from pipeline.predictor import CHUNK_ROWS
+from pipeline.model_references import open_model
+from pipeline.predictor import Predictor
 from pipeline.settings import Places
 from pipeline.tasks.molecules.reports import OFFICIAL_TEST_ROWS, write_submission
 from pipeline.training.start import new_model
 from preprocess.errors import UserError
 from preprocess.storage import Location
 from tests.pipeline.plain import loader_of
-from tests.support import small_run
-
-QUIET = Console(io.StringIO())
+from tests.support import QUIET, small_run
 
 
 def untrained(run):
@@ -33,7 +32,9 @@ def run(pcqm, tmp_path_factory):
 def predict(run, tmp_path):
     def predict(*lines, model=None):
         (tmp_path / "in.csv").write_text("".join(f"{line}\n" for line in lines))
-        inference.predict(model or untrained(run), tmp_path / "in.csv", tmp_path / "out.csv", QUIET)
+        file_prediction.predict(
+            Predictor(model or untrained(run)), tmp_path / "in.csv", tmp_path / "out.csv", QUIET
+        )
         return list(csv.DictReader(io.StringIO((tmp_path / "out.csv").read_text())))
 
     return predict
@@ -41,7 +42,7 @@ def predict(run, tmp_path):
 
 def evaluate(run, model, data=None, split="valid"):
     places = Places(workdir=run.job.workdir)
-    return inference.evaluate(model, data and str(data), split, places, QUIET)
+    return evaluation.evaluate([model], data and str(data), split, places, QUIET)
 
 
 def test_bad_rows_keep_their_place_and_get_an_error(predict):
@@ -90,7 +91,7 @@ def test_a_failed_prediction_leaves_no_half_file(predict, tmp_path):
 def test_a_model_uses_its_own_featuriser_on_any_input(run, pcqm, tmp_path, predict):
     own = small_run(pcqm, tmp_path, "data.featuriser.hydrogens=true")
     untrained(own).write(Location.of(tmp_path / "model"))
-    model = inference.open_model(str(tmp_path / "model"), Places())
+    model = open_model(str(tmp_path / "model"), Places())
     expected = evaluate(own, model)["metrics"]["valid_mae"]
     assert expected != evaluate(run, untrained(run))["metrics"]["valid_mae"]
 
@@ -112,7 +113,7 @@ def test_damaged_weights_are_refused(run, tmp_path):
     untrained(run).write(Location.of(tmp_path))
     (tmp_path / "weights.safetensors").write_bytes(b"cut off")
     with pytest.raises(UserError, match="damaged"):
-        inference.open_model(str(tmp_path), Places())
+        open_model(str(tmp_path), Places())
 
 
 @pytest.mark.parametrize(("split", "count"), OFFICIAL_TEST_ROWS.items())

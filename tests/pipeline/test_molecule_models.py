@@ -31,7 +31,7 @@ def run(request, pcqm, tmp_path):
 def test_it_learns_and_its_stored_weights_predict(run):
     _, progress, reporter = train_plainly(run)
     task, model = new_model(run)
-    assert progress.best_value < 0.5 * task.scale[0]
+    assert progress.best_value < 0.5 * task.targets.scale[0]
 
     model.load_state_dict(load(save(reporter.checkpoints[60].weights)))
     predict = task.predictor(model.eval()).predict

@@ -1,8 +1,15 @@
 from dataclasses import replace
 
+import pytest
+
 from pipeline import registry
+from pipeline.cli import app
+from pipeline.errors import RunError
 from pipeline.model_files import StoredModel
 from pipeline.tracking import open_run
+from preprocess.errors import UserError
+from tests.molecule_tables import measurements, table_run, write_measurements
+from tests.pipeline.plain import trained
 from tests.pipeline.test_inference import untrained
 from tests.support import small_run
 
@@ -23,3 +30,34 @@ def test_a_checkpoint_does_not_take_the_final_versions_place(pcqm, tmp_path):
     assert register(checkpoint) == "models:/m/1"
     metrics = [version["metrics"] for version in registry.list_versions(run.job)]
     assert metrics == [{"valid_mae": 0.5}, {"valid_mae": 0.25}]
+
+
+def test_promotion_refuses_a_version_that_is_worse_on_the_same_data(tmp_path, capsys):
+    table, workdir = write_measurements(tmp_path / "mine.csv"), f"workdir={tmp_path}"
+    measurements()[:90].to_csv(tmp_path / "half.csv")
+
+    def add(data, *settings):
+        model = trained(run := table_run(data, tmp_path, "data.targets=logD", *settings))
+        registry.register(run.job, model, "m", open_run(run.job, model.origin), {})
+
+    def models(*arguments):
+        app(["models", *arguments, workdir], standalone_mode=False)
+        return capsys.readouterr().out
+
+    add(table, "train.steps=1")
+    add(table, "train.steps=80")
+    add(tmp_path / "half.csv", "train.steps=1", "model.init=models:/m/1")
+    add(table, "train.steps=1", "data.targets=halogen")
+    models("promote", "m/1", "--if-better")
+    assert "relative_error" in models("promote", "m/2", "--if-better")
+    for arguments, error, message in [
+        (["m/1"], RunError, "models:/m/1 is worse than models:/m/2"),
+        (["m/3"], UserError, "different data"),
+        (["m/3", "--data", str(table)], RunError, "is worse"),
+        (["m/4"], UserError, "different things"),
+    ]:
+        with pytest.raises(error, match=message):
+            models("promote", *arguments, "--if-better")
+    assert "models:/m/2" in models("show", "m@champion")
+    (line,) = (line for line in models("list").splitlines() if line.startswith("models:/m/3"))
+    assert "data half.csv" in line and "parent models:/m/1" in line

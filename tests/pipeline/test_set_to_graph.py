@@ -13,24 +13,21 @@ from scipy.spatial import Delaunay
 from sklearn import metrics as sklearn
 from torch.testing import assert_close
 
-from pipeline import inference, registry
+from pipeline import evaluation, file_prediction, registry
 from pipeline.console import Console
 from pipeline.job_files import load_job
 from pipeline.mlflow_access import mlflow
-from pipeline.model_files import StoredModel
 from pipeline.predictor import Predictor
 from pipeline.tasks.set_to_graph.batch import pairs_of_batch
 from pipeline.tasks.set_to_graph.scores import clusters
 from pipeline.tasks.set_to_graph.triangulation import Triangulation
 from pipeline.tasks.set_to_graph.vertices import VertexFinding
 from pipeline.tracking import open_run
-from pipeline.training.ranks import Ranks
-from pipeline.training.scoring import gather_outputs
 from pipeline.training.start import new_model
 from preprocess.errors import UserError
 from preprocess.jets import FEATURES
 from preprocess.sets import Pairs
-from tests.pipeline.plain import loader_of, train_plainly
+from tests.pipeline.plain import loader_of, scored, trained
 from tests.sets import delaunay_run, jets_run, made_up_jets, write_jets
 
 JETS = made_up_jets()
@@ -39,27 +36,14 @@ VARIANTS = ["model.attention=softmax", "model.attention=kernel", "model.kind=mlp
 groupings = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), max_size=6)
 
 
-def scored(run, task, model, split="valid"):
-    return gather_outputs(task, model, loader_of(run, split).rows_in_order(), Ranks())
-
-
-def trained(run):
-    _, progress, reporter = train_plainly(run)
-    task, model = new_model(run)
-    model.load_state_dict(reporter.checkpoints[progress.best_step].weights)
-    task.finish(model.eval(), scored(run, task, model))
-    StoredModel(run.job.task, task, model.state_dict(), run.origin(0)).write(run.model)
-    return StoredModel.read(run.model)
-
-
 def predict(model, file, said=None):
     output = file.parent / "out.csv"
-    inference.predict(model, file, output, Console(said or io.StringIO()))
+    file_prediction.predict(Predictor(model), file, output, Console(said or io.StringIO()))
     return pd.read_csv(output, dtype={"set_id": str})
 
 
 def evaluate(run, model, data=None, split="valid"):
-    return inference.evaluate(model, data and str(data), split, run.job, Console(io.StringIO()))
+    return evaluation.evaluate([model], data and str(data), split, run.job, Console(io.StringIO()))
 
 
 def point_table(**sets):

@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from preprocess.errors import UserError
-from preprocess.tables import open_table
+from preprocess.table_files import open_table
 
 
 def read(tmp_path, content, name="table.csv"):

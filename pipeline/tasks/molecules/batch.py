@@ -1,6 +1,6 @@
 """A packed batch of molecules, and its padding to one of a few sizes.
 
-Shape letters: G molecules, N atoms, B bonds, T targets, K eigenvectors.
+Shape letters: G molecules, N atoms, B bonds, T targets, K eigenvectors, I numbers.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from hot import Structure
-from preprocess.graphs import Array, Graphs, column_matrix
+from pipeline.tasks.targets import Targets
+from preprocess.graphs import Array, Graphs, column_matrix, whole_column
 
 DEGREES = 16  # Higher degrees share the last embedding.
 BUCKETS_PER_DOUBLING, LEAST_BUCKET_STEP, GRAPH_STEP = 8, 64, 8
@@ -24,10 +25,12 @@ class MoleculeBatch:
     structure: Structure
     atoms: Tensor  # [N, 10] OGB's features, then the number of bonds
     bonds: Tensor  # [B, 3]
-    targets: Tensor  # [G, T] standardised labels; NaN where there is none
+    numbers: Tensor  # [G, I] descriptors, then the user's inputs
+    targets: Tensor  # [G, T] encoded labels; NaN where there is none
+    priors: Tensor  # [T]
     count: int  # targets that are not NaN
     labels: Array  # [G, T] in their own units, without padding
-    rows: Array  # [G] row numbers in the source, without padding
+    rows: pa.Table  # what it was made of
     positions: Tensor | None = None  # [N, K], for the Laplacian baseline
 
     def map_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
@@ -36,20 +39,21 @@ class MoleculeBatch:
             structure=self.structure.map_indices(function),
             atoms=function(self.atoms),
             bonds=function(self.bonds),
+            numbers=function(self.numbers),
             targets=function(self.targets),
+            priors=function(self.priors),
             positions=None if self.positions is None else function(self.positions),
         )
 
 
-def collate_molecules(rows: pa.Table, mean: Array, scale: Array, bucketed: bool) -> MoleculeBatch:
-    """`mean` and `scale` [T] standardise the labels."""
-    graphs = Graphs.from_table(rows)
+def collate_molecules(rows: pa.Table, labelling: Targets, bucketed: bool) -> MoleculeBatch:
+    graphs, numbers = Graphs.from_table(rows), numbers_of(rows)
     if "targets" in rows.column_names:
-        labels, numbers = column_matrix(rows["targets"]), rows["row"].to_numpy()
+        labels = column_matrix(rows["targets"])
     else:
-        labels, numbers = np.full((len(rows), len(mean)), np.nan), np.arange(len(rows))
-    labels = labels.astype(np.float32)
-    atoms, bonds, targets = graphs.nodes, graphs.hyperedge_features, (labels - mean) / scale
+        labels = np.full((len(rows), len(labelling.names)), np.nan, np.float32)
+    targets, priors = labelling.encode(labels)
+    atoms, bonds = graphs.nodes, graphs.hyperedge_features
     assert bonds is not None
     ends, sizes = graphs.members_across_batch().reshape(-1, 2), graphs.node_counts
     if bucketed:  # One more molecule, a ring without a label, fills the tables up.
@@ -59,6 +63,7 @@ def collate_molecules(rows: pa.Table, mean: Array, scale: Array, bucketed: bool)
         sizes = np.concatenate([sizes, np.zeros(empty, int), [capacity - len(atoms)]])
         atoms, bonds = (np.pad(t, [(0, capacity - len(t)), (0, 0)]) for t in (atoms, bonds))
         targets = np.pad(targets, [(0, empty + 1), (0, 0)], constant_values=np.nan)
+        numbers = np.pad(numbers, [(0, empty + 1), (0, 0)])
     degrees = np.bincount(ends.ravel(), minlength=len(atoms)).clip(max=DEGREES - 1)
     molecule_of_atom = torch.from_numpy(np.arange(len(sizes)).repeat(sizes))
     structure = Structure.from_bonds(molecule_of_atom, len(sizes), torch.from_numpy(ends).T)
@@ -66,11 +71,28 @@ def collate_molecules(rows: pa.Table, mean: Array, scale: Array, bucketed: bool)
         structure=replace(structure, is_bucketed=bucketed),
         atoms=torch.from_numpy(np.column_stack([atoms, degrees])),
         bonds=torch.from_numpy(bonds.astype(np.int64)),
+        numbers=torch.from_numpy(numbers),
         targets=torch.from_numpy(targets),
+        priors=torch.from_numpy(priors),
         count=int((~np.isnan(labels)).sum()),
         labels=labels,
-        rows=numbers,
+        rows=rows,
     )
+
+
+def numbers_of(rows: pa.Table) -> Array:
+    """[G, I] Descriptors have long tails, so they come on a logarithmic scale."""
+    parts = [np.zeros((len(rows), 0), np.float32)]
+    if "descriptors" in rows.column_names:
+        parts.append(np.arcsinh(np.nan_to_num(column_matrix(rows["descriptors"]))))
+    if "inputs" in rows.column_names:
+        parts.append(column_matrix(rows["inputs"]))
+    return np.hstack(parts)
+
+
+def elements_of(nodes: pa.Array | pa.ChunkedArray) -> Array:
+    """[N] atomic numbers, and 119 for a wildcard."""
+    return column_matrix(whole_column(nodes).flatten())[:, 0] + 1
 
 
 def bucket(atoms: int, bonds: int) -> int:

@@ -3,6 +3,7 @@
 Shape letters: G molecules, T targets, C channels.
 """
 
+from abc import abstractmethod
 from dataclasses import replace
 from itertools import accumulate
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from hot import Encoder, EquivariantMLP, SparseTensor
 from pipeline.model_settings import ModelSettings
 from pipeline.tasks.molecules.batch import DEGREES, MoleculeBatch
+from pipeline.tasks.molecules.head import Head
 from pipeline.tasks.molecules.positions import laplacian_positions
 from preprocess.errors import UserError
 
@@ -37,9 +39,10 @@ class FeatureEmbedding(nn.Module):
 
 
 class MoleculeModel(nn.Module):
-    """Atom embeddings and an encoder into the graph. Subclasses add what they know of the bonds."""
+    """Atom embeddings, an encoder into the graph, and a head. Subclasses add the bonds."""
 
     encoder: Encoder | EquivariantMLP
+    head: Head
 
     def __init__(self, size: ModelSettings, atom_sizes: list[int]) -> None:
         super().__init__()
@@ -64,19 +67,33 @@ class MoleculeModel(nn.Module):
         self.encoder.prepare(batch.structure)
         return batch
 
+    @abstractmethod
+    def embed(self, batch: MoleculeBatch) -> Tensor:
+        """-> [G, C]"""
+
+    def forward(self, batch: MoleculeBatch) -> Tensor:
+        """-> [G, T]"""
+        output: Tensor = self.head(self.embed(batch), batch.numbers)
+        return output
+
 
 class SecondOrderModel(MoleculeModel):
     """Atoms and bonds are entries, of the paper's Transformer or of MLPπ."""
 
     def __init__(
-        self, size: ModelSettings, atom_sizes: list[int], bond_sizes: list[int], num_targets: int
+        self,
+        size: ModelSettings,
+        atom_sizes: list[int],
+        bond_sizes: list[int],
+        num_numbers: int,
+        num_targets: int,
     ) -> None:
         super().__init__(size, atom_sizes)
         self.bonds = FeatureEmbedding(bond_sizes, size.width, "mean")
-        self.encoder = _encoder(size, 2, num_targets)
+        self.encoder = _encoder(size, 2)
+        self.head = Head(size, num_numbers, num_targets)
 
-    def forward(self, batch: MoleculeBatch) -> Tensor:
-        """-> [G, T]"""
+    def embed(self, batch: MoleculeBatch) -> Tensor:
         both_directions = self.bonds(batch.bonds).repeat(2, 1)
         x = SparseTensor({1: self.atoms(batch.atoms), 2: both_directions}, batch.structure)
         y: SparseTensor = self.encoder(x)
@@ -86,19 +103,21 @@ class SecondOrderModel(MoleculeModel):
 class LaplacianModel(MoleculeModel):
     """A first-order Transformer. It sees the bonds only through degrees and eigenvectors."""
 
-    def __init__(self, size: ModelSettings, atom_sizes: list[int], num_targets: int) -> None:
+    def __init__(
+        self, size: ModelSettings, atom_sizes: list[int], num_numbers: int, num_targets: int
+    ) -> None:
         super().__init__(size, atom_sizes)
         self.eigenvectors = size.eigenvectors
         self.positions = nn.Linear(size.eigenvectors, size.width, bias=False)
-        self.encoder = _encoder(size, 1, num_targets)
+        self.encoder = _encoder(size, 1)
+        self.head = Head(size, num_numbers, num_targets)
 
     def prepare(self, batch: MoleculeBatch) -> MoleculeBatch:
         structure = super().prepare(batch).structure
         positions = laplacian_positions(structure.batch, structure.nodes_of[2], self.eigenvectors)
         return replace(batch, positions=positions)
 
-    def forward(self, batch: MoleculeBatch) -> Tensor:
-        """-> [G, T]"""
+    def embed(self, batch: MoleculeBatch) -> Tensor:
         positions, structure = batch.positions, batch.structure
         assert positions is not None
         if self.training:  # An eigenvector's sign is arbitrary, so the model must not rely on it.
@@ -109,14 +128,14 @@ class LaplacianModel(MoleculeModel):
         return y.graphs
 
 
-def _encoder(size: ModelSettings, order: int, num_targets: int) -> Encoder | EquivariantMLP:
+def _encoder(size: ModelSettings, order: int) -> Encoder | EquivariantMLP:
     orders = [order] * (size.layers + 1) + [0]
     if size.kind == "mlp":
-        return EquivariantMLP(orders, size.width, size.width, num_targets, dropout=size.dropout)
+        return EquivariantMLP(orders, size.width, size.width, None, dropout=size.dropout)
     return Encoder(
         orders,
         in_width=size.width,
-        out_width=num_targets,
+        out_width=None,
         kernel=size.attention == "kernel",
         width=size.width,
         mlp_width=size.mlp_width,

@@ -114,8 +114,14 @@ class SetToGraph(Task[SetBatch]):
                 yield problem.decode(names, pairs, margins)
 
         def predict(columns: Columns) -> Columns:
-            parts = [*answer(layout.group(columns))]
-            return {name: [*chain(*(part[name] for part in parts))] for name in self.output_columns}
+            sets, faults = layout.group_usable(columns)
+            parts = [*answer(sets)]
+            made = {name: [*chain(*(part[name] for part in parts))] for name in self.output_columns}
+            if faults:  # Each such set gets one row.
+                made["error"] = [None] * len(made[layout.name_column]) + [*faults.values()]
+                for name in self.output_columns:
+                    made[name] += faults if name == layout.name_column else [None] * len(faults)
+            return made
 
         return Prediction(
             lambda headers: layout.columns,

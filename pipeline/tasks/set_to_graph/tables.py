@@ -3,7 +3,9 @@
 Shape letters: G sets, N nodes, F features.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +16,7 @@ from preprocess.errors import UserError
 from preprocess.graphs import Array, cut_by_cost, offsets_of
 from preprocess.numbers import finite_numbers
 from preprocess.sets import pair_counts, size_error
-from preprocess.tables import open_table
+from preprocess.table_files import open_table
 
 PAIRS_PER_PREDICTION = 2**15
 
@@ -47,8 +49,29 @@ class Layout(NamedTuple):
 
     def read(self, path: Path) -> Sets:
         with open_table(path, self.columns) as table:
-            rows = [(line, cells) for line, cells in table.rows if "".join(cells).strip()]
+            rows = list(table.rows)
             return self.group(table.named_cells(rows), lambda i: f"{path}, line {rows[i][0]}")
+
+    def group_usable(self, columns: Columns) -> tuple[Sets, dict[str, str]]:
+        """For a request, in which a bad row costs only its own set. Gives those sets' faults."""
+        with suppress(UserError):
+            return self.group(columns), {}
+        rows_of, faults = defaultdict(list), {}
+        for row, name in enumerate(columns[self.name_column]):
+            rows_of[name].append(row)
+
+        def group(rows: list[int]) -> Sets:
+            part = {name: [cells[row] for row in rows] for name, cells in columns.items()}
+            return self.group(part, lambda place: f"row {rows[place]}")
+
+        for name, rows in rows_of.items():
+            try:
+                group(rows)
+            except UserError as error:
+                faults[name] = str(error)
+        return group(
+            [row for name in rows_of if name not in faults for row in rows_of[name]]
+        ), faults
 
     def group(self, columns: Columns, where: Callable[[int], str] = "row {}".format) -> Sets:
         """In the order of their first rows. A set's rows need not be neighbours."""

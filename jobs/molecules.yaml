@@ -1,0 +1,25 @@
+# Your own table of molecules: give data.path=FILE and data.targets=[COLUMN, ...].
+data:
+  source: table
+  shard_rows: 4096
+  test_share: 0.1
+  featuriser:
+    descriptors: true
+model:
+  layers: 2
+  width: 64
+  attention_width: 16
+  heads: 2
+  readout_width: 64
+  readout_heads: 8
+  dropout: 0.1
+  molecules:
+    loss: squared
+train:
+  epochs: 12
+  min_steps: 600
+  patience: 15
+  batch_size: 64
+  min_batches: 24
+  rate: 2.0e-3
+  log_every: 20

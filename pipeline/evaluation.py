@@ -1,0 +1,77 @@
+"""`hot evaluate`: the metrics of a model, or of an ensemble, on labelled data."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from pipeline.console import Console
+from pipeline.ensemble import average_outputs, require_one_question
+from pipeline.model_files import StoredModel
+from pipeline.settings import Places
+from pipeline.tasks import Outputs, Task
+from pipeline.training.ranks import Ranks
+from pipeline.training.scoring import gather_outputs, split_metrics
+from preprocess.errors import UserError
+from preprocess.reader import Split
+from preprocess.shards import MANIFEST, NODES, Manifest, RowNote
+from preprocess.sources import Converted
+from preprocess.storage import Location
+
+
+def evaluate(
+    models: Sequence[StoredModel], data: str | None, split: str, places: Places, console: Console
+) -> dict[str, Any]:
+    """Without `data`, on the shards that the models were trained on."""
+    require_one_question(models)
+    data = data or _own_shards(models, places)
+    with console.bar("Evaluating", None, "row", delay=2) as bar:
+        scored = [_score(stored, data, split, places, bar.update) for stored in models]
+    _, rows, rejected = scored[0]
+    for note in rejected:
+        console.say(f"Row {note.row} was rejected: {note.reason}")
+    if not rows:
+        raise UserError(f"{data} has no row that can be evaluated")
+    outputs = average_outputs([outputs for outputs, _, _ in scored])
+    if not (metrics := split_metrics(models[0].task, split, outputs)):
+        raise UserError(f"the split {split!r} of {data} has no labels, so it cannot be evaluated")
+    return {"rows": {split: rows}, "rejected": len(rejected), "metrics": metrics}
+
+
+def _own_shards(models: Sequence[StoredModel], places: Places) -> str:
+    fingerprint, *others = {stored.origin["shards"] for stored in models}
+    if others:
+        raise UserError("the models were trained on different shards; name data that none saw")
+    folder = Location.of(places.storage_uri) / "shards" / fingerprint
+    if not (folder / MANIFEST).is_file():
+        raise UserError(f"the model's shards are not at {folder}; name the data to evaluate on")
+    return str(folder)
+
+
+def _score(
+    stored: StoredModel, data: str, split: str, places: Places, on_rows: Callable[[int], Any]
+) -> tuple[Outputs, int, list[RowNote]]:
+    task, model = stored.task, stored.build()
+    parts, rows, rejected = [], 0, []
+    for converted in _labelled(task, model, data, split, places):
+        rejected += converted.rejected
+        rows += len(converted.table)
+        for batch in task.evaluation_batches(converted.table) if len(converted.table) else []:
+            parts.append(gather_outputs(task, model, [batch], Ranks()))
+            on_rows(len(batch))
+    names = parts[0] if parts else {}
+    return {name: np.concatenate([part[name] for part in parts]) for name in names}, rows, rejected
+
+
+def _labelled(
+    task: Task[Any], model: nn.Module, data: str, split: str, places: Places
+) -> Iterator[Converted]:
+    folder = Location.of(data)
+    if not (folder.is_folder() and (folder / MANIFEST).is_file()):
+        return task.labelled_rows(data, split, model)
+    manifest = Manifest.read(folder)
+    if split == NODES:
+        raise UserError(f"{NODES} is a table beside the splits, and cannot be evaluated")
+    tables = Split.open(folder, manifest, split, Location.of(places.local / "cache")).tables
+    return (task.adapt_rows(table, manifest) for table in tables)

@@ -1,0 +1,57 @@
+"""Opens what a user calls MODEL. This reads weights and JSON, and runs no code from a model."""
+
+import sys
+
+from pipeline.model_files import DESCRIPTION, StoredModel
+from pipeline.settings import Places
+from pipeline.training.checkpoints import Checkpoints
+from preprocess.errors import UserError
+from preprocess.storage import Location
+
+
+def open_model(reference: str, places: Places) -> StoredModel:
+    """A registry URI, a pulled folder, a checkpoint or a run's folder, which gives its best."""
+    if reference.startswith("models:"):
+        from pipeline import registry
+        from pipeline.mlflow_access import explained
+
+        with explained(places), registry.fetched(places, reference) as copy:
+            return _read_folder(Location.of(copy), reference)
+    return _read_folder(Location.of(reference), reference)
+
+
+def exact_reference(reference: str, places: Places) -> str:
+    """One that does not move: a version for an alias, and a whole path."""
+    if not reference.startswith("models:"):
+        return str(Location.of(reference))
+    from pipeline import registry
+    from pipeline.mlflow_access import explained
+
+    with explained(places):
+        return registry.version_uri(registry.find_version(places, reference))
+
+
+def names_a_model(reference: str) -> bool:
+    if reference.startswith("models:"):
+        return True
+    folder = Location.of(reference)
+    return folder.is_folder() and bool(_stored_in(folder) or (folder / "checkpoints").is_folder())
+
+
+def _stored_in(folder: Location) -> Location | None:
+    places = (folder, folder / "artifacts" / "model", folder / "model")
+    return next((place for place in places if (place / DESCRIPTION).is_file()), None)
+
+
+def _read_folder(folder: Location, name: str) -> StoredModel:
+    if folder.is_folder():
+        if place := _stored_in(folder):
+            return StoredModel.read(place)
+        checkpoints = Checkpoints(folder / "checkpoints")  # of a run that is not finished
+        progress = checkpoints.newest(lambda warning: print(warning, file=sys.stderr))
+        if progress.step:
+            return StoredModel.read(checkpoints.at(progress.best_step or progress.step))
+    raise UserError(
+        f"{name} is not a model of this project; "
+        "give models:/NAME/VERSION, models:/NAME@ALIAS, a pulled folder or a checkpoint"
+    )

@@ -1,0 +1,46 @@
+"""Whether a version may take an alias from the one that has it."""
+
+from typing import Any
+
+from pipeline import registry
+from pipeline.console import Console
+from pipeline.errors import RunError
+from pipeline.evaluation import evaluate
+from pipeline.model_references import open_model
+from pipeline.settings import Places
+from preprocess.errors import UserError
+
+
+def require_no_worse(
+    new: Any, present: Any, data: str | None, places: Places, console: Console
+) -> dict[str, Any]:
+    """Compares two versions by the new one's selection metric, on `data` or else on the
+    validation split that they share. Gives both values."""
+    uris = [registry.version_uri(version) for version in (new, present)]
+    models = [open_model(uri, places) for uri in uris]
+    task, other = (model.task for model in models)
+    if type(task) is not type(other) or _targets(task) != _targets(other):
+        raise UserError(f"{' and '.join(uris)} predict different things, and cannot be compared")
+    if data is None and models[0].origin["shards"] != models[1].origin["shards"]:
+        raise UserError(
+            f"{' and '.join(uris)} were validated on different data; "
+            "give --data with labelled rows that neither was trained on"
+        )
+    metric, values = f"valid_{task.selection_metric}", []
+    for version, model in zip((new, present), models, strict=True):
+        recorded = {} if data else registry.describe_version(version, [])["metrics"]
+        metrics = recorded or evaluate([model], data, "valid", places, console)["metrics"]
+        if metric not in metrics:
+            raise UserError(f"{registry.version_uri(version)} has no {metric} to compare")
+        values.append(metrics[metric])
+    if values[0] > values[1] if task.lower_is_better else values[0] < values[1]:
+        raise RunError(
+            f"{uris[0]} is worse than {uris[1]}, which keeps the alias: "
+            f"{task.selection_metric} is {values[0]:.4g} against {values[1]:.4g}"
+        )
+    return {task.selection_metric: dict(zip(uris, values, strict=True))}
+
+
+def _targets(task: Any) -> Any:
+    """A model with further inputs still answers the same question."""
+    return task.question and task.question[0]

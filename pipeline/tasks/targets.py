@@ -1,0 +1,89 @@
+"""Columns of labels, each a measurement or two classes: their scaling, loss and intervals.
+
+Shape letters: R rows, T targets.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.special import expit
+from torch import Tensor
+
+from pipeline.tasks import Outputs
+from preprocess.graphs import Array
+from preprocess.shards import Manifest
+
+_DISTANCES = {"l1": F.l1_loss, "squared": F.mse_loss}
+
+
+class Targets:
+    """A view of a task's spec, which `specify` began."""
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self._spec, targets = spec, spec["targets"]
+        self.names = [target["name"] for target in targets]
+        self.kinds = {target["name"]: target["kind"] for target in targets}
+        self.is_binary = np.array([target["kind"] == "binary" for target in targets])
+        self.mean = np.array([target["mean"] for target in targets], np.float32)
+        self.scale = np.array([target["scale"] for target in targets], np.float32)
+        # A class's output is a logit, counted from that of its share in training.
+        share = self.mean.clip(1e-4, 1 - 1e-4)
+        self._prior = np.log(share / (1 - share))
+
+    @staticmethod
+    def specify(manifest: Manifest, loss: str, coverage: float) -> dict[str, Any]:
+        kinds = manifest.description.get("kinds", {})
+        targets = [
+            {"name": n, "kind": kinds.get(n, "regression"), "mean": m.mean, "scale": m.std or 1.0}
+            for n, m in manifest.statistics.items()
+        ]
+        return {"targets": targets, "loss": loss, "coverage": coverage}
+
+    def encode(self, labels: Array) -> tuple[Array, Array]:
+        """[R, T] -> the labels for `loss`, and [T] what it must know of each target."""
+        scaled = np.where(self.is_binary, labels, (labels - self.mean) / self.scale)
+        return scaled, np.where(self.is_binary, self._prior, np.float32("nan"))
+
+    def loss(self, output: Tensor, labels: Tensor, priors: Tensor) -> Tensor:
+        """A sum over the labels that are not NaN."""
+        output, known = output.float(), labels.nan_to_num()
+        terms = _DISTANCES[self._spec["loss"]](output, known, reduction="none")
+        if self.is_binary.any():
+            logits = output + priors.nan_to_num()
+            entropy = F.binary_cross_entropy_with_logits(logits, known, reduction="none")
+            terms = torch.where(priors.isnan(), terms, entropy)
+        return (terms * ~labels.isnan()).sum()
+
+    def decode(self, output: Tensor) -> Outputs:
+        """Each [R, T], in the labels' own units or as the probability of class 1. A target
+        without an interval has NaN for its ends."""
+        raw = output.float().cpu().numpy()
+        values = np.where(self.is_binary, expit(raw + self._prior), raw * self.scale + self.mean)
+        radii = np.array([t.get("radius", math.nan) for t in self._spec["targets"]], np.float32)
+        return {"prediction": values, "lower": values - radii, "upper": values + radii}
+
+    def calibrate(self, held_out: Outputs) -> None:
+        """Split conformal prediction: a radius is a rank among the held-out errors."""
+        errors = np.abs(held_out["prediction"] - held_out["label"]).T
+        for target, its_errors in zip(self._spec["targets"], errors, strict=True):
+            known = np.sort(its_errors[~np.isnan(its_errors)])
+            rank = math.ceil(round((len(known) + 1) * self._spec["coverage"], 9))
+            if target["kind"] == "regression" and rank <= len(known):
+                target["radius"] = float(known[rank - 1])
+
+    def uncalibrated(self) -> list[str]:
+        measured = [target for target in self._spec["targets"] if target["kind"] == "regression"]
+        return [target["name"] for target in measured if "radius" not in target]
+
+    @property
+    def columns(self) -> dict[str, tuple[str, int]]:
+        """Each output column -> the key in `decode`'s result, and the target's place."""
+        suffixes = [f"_{name}" * (len(self.names) > 1) for name in self.names]
+        return {
+            key + suffixes[place]: (key, place)
+            for place, target in enumerate(self._spec["targets"])
+            for key in ["prediction", *["lower", "upper"] * ("radius" in target)]
+        }

@@ -1,0 +1,67 @@
+"""SDF and .smi files as tables with a column `smiles`."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from rdkit import Chem, rdBase
+
+from preprocess.molecules import UNREADABLE
+from preprocess.table_files.text import text_lines
+from preprocess.tables import MAX_TITLE_LINES, Record, plain_name
+
+_FIELD = re.compile(r"(?ms)^>[^<\n]*<([^\n]*)>[^\n]*\n(.*?)(?:^[ \t]*$|\Z)")
+
+
+def sdf_records(path: Path) -> Iterator[Record]:
+    """Numbered from 1. The title line is the column `title`. A field `smiles` wins over the
+    drawing, so that it comes back as it was typed."""
+    names = [*dict.fromkeys(name for _, fields in _entries(path) for name in fields)]
+    smiles = next((name for name in names if plain_name(name) == "smiles"), "smiles")
+    header = [*dict.fromkeys(["title", smiles, *names])]
+    yield 0, header
+    for number, (block, fields) in enumerate(_entries(path), start=1):
+        cells = {"title": block.partition("\n")[0]} | fields
+        cells[smiles] = cells.get(smiles) or _smiles_of(block)
+        yield number, [cells.get(name, "") for name in header]
+
+
+def smi_records(path: Path) -> Iterator[Record]:
+    """Without a header, a line is a SMILES and then its name. Lines with `#` in front are notes."""
+    with text_lines(path) as lines:
+        rows = ((n, line.rstrip("\r\n")) for n, line in enumerate(lines, start=1))
+        rows = (row for row in rows if row[1].strip() and not row[1].startswith("#"))
+        first = list(islice(rows, MAX_TITLE_LINES))
+        header = next((line for _, line in first[:1] if "smiles" in line.lower()), None)
+        if header is None:
+            yield 0, ["smiles", "name"]
+        separator = next((mark for mark in "\t,;" if mark in (header or "")), None)
+        most_cuts = 1 if header is None else -1 if separator else len(header.split()) - 1
+        for number, line in chain(first, rows):
+            yield number, line.split(separator, most_cuts)
+
+
+def _entries(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each record's molfile and fields. RDKit's reader would lose a bad record's fields."""
+    record: list[str] = []
+    with text_lines(path) as lines:
+        for line in chain(lines, ["$$$$"]):
+            if line.strip() != "$$$$":
+                record.append(line.rstrip("\r\n"))
+                continue
+            if (text := "\n".join(record)).strip():
+                block, end, fields = text.partition("M  END")
+                found = _FIELD.findall(f"{fields if end else text}\n")
+                yield block + end, {name: value.removesuffix("\n") for name, value in found}
+            record = []
+
+
+def _smiles_of(block: str) -> str:
+    """Of a molecule that breaks the rules of valence too, so that its row's error can say so."""
+    with rdBase.BlockLogs():
+        try:
+            molecule = Chem.MolFromMolBlock(block) or Chem.MolFromMolBlock(block, sanitize=False)
+            return UNREADABLE if molecule is None else Chem.MolToSmiles(molecule)
+        except (RuntimeError, ValueError):
+            return UNREADABLE

@@ -1,0 +1,54 @@
+"""`mlflow models serve`, for a registered model of each task."""
+
+import json
+from contextlib import contextmanager
+
+import pytest
+import requests
+
+from pipeline import registry
+from pipeline.model_references import open_model
+from pipeline.settings import Places
+from pipeline.tracking import open_run
+from tests.formats.test_formats import STORED, about, expected
+from tests.servers import ACTIVATED, LOOPBACK, PROGRAMS, free_port, serving
+
+pytestmark = pytest.mark.cluster
+NEWEST = {folder.name: folder for folder in STORED}
+BAD_ROWS = {
+    "pcqm4m": ({"smiles": None}, "empty"),
+    "table": ({"kelvin": "warm"}, "'warm'"),
+    "hypergraph": ({"members": "nobody 1"}, "nobody"),
+    "delaunay": ({"set_id": "b", "x": "left"}, "'left'"),
+    "jets": ({"jet": "2", "trk_pt": None}, "trk_pt"),
+}
+
+
+@contextmanager
+def served(folder, workdir):
+    """Gives a function that posts rows."""
+    places, port = Places(workdir=str(workdir)), free_port()
+    model = open_model(str(folder / "model"), places)
+    uri = registry.register(places, model, "m", open_run(places, model.origin), {})
+    command = [PROGRAMS / "mlflow", "models", "serve", "-m", uri, "--env-manager", "local"]
+    command += ["--host", LOOPBACK, "--port", port]
+    environment = ACTIVATED | {"MLFLOW_TRACKING_URI": places.tracking_uri}
+
+    def post(rows):
+        url = f"http://{LOOPBACK}:{port}/invocations"
+        reply = requests.post(url, json={"dataframe_records": rows}, timeout=120)
+        assert reply.ok, reply.text
+        found = json.loads(reply.text, parse_constant=pytest.fail)["predictions"]
+        return [{name: cell for name, cell in row.items() if cell is not None} for row in found]
+
+    with serving(command, port, environment, log=workdir / "server.log", cwd=workdir):
+        yield post
+
+
+@pytest.mark.parametrize("name", BAD_ROWS)
+def test_a_bad_row_gets_an_error_and_the_others_their_answers(name, tmp_path):
+    stored, (change, cause) = expected(NEWEST[name]), BAD_ROWS[name]
+    with served(NEWEST[name], tmp_path) as post:
+        *good, bad = post([*stored["request"], stored["request"][0] | change])
+    assert cause in bad["error"] and not {"prediction", "score", "cluster"} & {*bad}
+    assert good == about(stored["model"])
