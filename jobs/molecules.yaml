@@ -23,3 +23,4 @@ train:
   min_batches: 24
   rate: 2.0e-3
   log_every: 20
+  threads: 1  # Batches are small. More threads gain little, and stall when cores are busy.

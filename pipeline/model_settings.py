@@ -29,7 +29,6 @@ class MoleculeSettings(Settings):
     loss: Literal["l1", "squared"] = "l1"
     coverage: float = Field(default=0.9, gt=0, lt=1)
     head_width: int = Field(default=256, ge=1, le=16384)
-    head_dropout: float = Field(default=0.2, ge=0, lt=1)
 
 
 # What a fine-tuned model takes from its parent.

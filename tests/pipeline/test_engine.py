@@ -4,17 +4,18 @@ from functools import partial
 from itertools import product
 
 import pytest
-from pipeline.inference import open_model
 from torch.testing import assert_close
 
 from pipeline.cli.common import console
 from pipeline.cluster import Cluster
 from pipeline.journal import read_pages
 from pipeline.mlflow_access import open_client
+from pipeline.model_references import open_model
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training_stage import train_and_register
 from tests.hypergraphs import clustered, hypergraph_run, write_lines
-from tests.pipeline.plain import train_plainly
+from tests.molecule_tables import table_run, write_measurements
+from tests.pipeline.plain import train_plainly, trained
 from tests.pipeline.ranks import run_on_ranks
 from tests.sets import delaunay_run, jets_run, made_up_jets, write_jets
 from tests.support import hot_json, overfitting_run, small_pcqm, small_run, write_pcqm
@@ -61,6 +62,14 @@ def runs(tmp_path_factory):
         make = delaunay_run if source == "delaunay" else partial(jets_run, jets)
         return make(*common, *overrides)
 
+    measurements = write_measurements(tmp_path_factory.mktemp("table") / "mine.csv")
+    trained(parent := new(0))
+
+    def table(*overrides):
+        common = [f"train.steps={STEPS}", "train.log_every=1", "model.dropout=0", *overrides]
+        common += ["data.targets=[halogen, yield]", "data.inputs=kelvin"]
+        return table_run(measurements, tmp_path_factory.mktemp("work"), *common)
+
     runs, plans = {"plain": new(0)}, {1: [], 2: [], 3: []}
 
     def plan(key, size, run, stop_after=None):
@@ -88,6 +97,12 @@ def runs(tmp_path_factory):
     plan("delaunay", 2, runs["delaunay"])
     plan("jets", 3, sets("jets", "train.zero_stage=3", "train.batch_size=2"))
     plan("jets in bf16", 2, sets("jets", "train.precision=bf16"))
+    for stage in (1, 3):
+        plan(("table", stage), 2, table(f"train.zero_stage={stage}", "train.batch_size=3"))
+        frozen = [f"train.zero_stage={stage}", f"model.init={parent.model}", "model.freeze=true"]
+        plan(("frozen", stage), 2, table(*frozen), stop_after=3)
+        plan(("frozen", stage), 2, runs["frozen", stage])
+    plan("table in bf16", 2, table("train.precision=bf16"))
     plan("hub", 2, new(3, "train.batch_size=1", data=hub))
     plan("clock", 1, new(1, "train.checkpoint_seconds=1e-9", "train.validate_every=100"))
     plan("overfitting", 1, overfitting_run(tmp_path_factory.mktemp("overfitting")))
@@ -111,6 +126,19 @@ def test_workers_and_stages_give_the_same_weights(runs, plain, size, stage):
         expected = [record[metric] for record in plain.records.values()]
         assert history(run, metric) == pytest.approx(expected, rel=1e-3)
     assert len((run.artifacts / "valid.csv").read().splitlines()) == 1 + 2
+
+
+@pytest.mark.parametrize("key", list(product(["table", "frozen"], [1, 3])))
+def test_masked_labels_and_a_frozen_encoder_train_on_two_workers_as_on_one(runs, key):
+    plain = train_plainly(runs[key])[2]
+    assert_close(last(runs[key]).weights, plain.checkpoints[STEPS].weights, atol=5e-4, rtol=0)
+    expected = [record["loss"] for record in plain.records.values()]
+    assert history(runs[key], "loss") == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_table_trains_in_bf16(runs):
+    exact = [record["loss"] for record in train_plainly(runs["table in bf16"])[2].records.values()]
+    assert history(runs["table in bf16"], "loss") == pytest.approx(exact, rel=0.05)
 
 
 @pytest.mark.parametrize("stage", STAGES)

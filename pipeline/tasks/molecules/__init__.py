@@ -18,6 +18,7 @@ from pipeline.settings import Job
 from pipeline.tasks import Outputs, Prediction, Task, target_reports
 from pipeline.tasks.molecules import reports
 from pipeline.tasks.molecules.batch import MoleculeBatch, collate_molecules, elements_of, numbers_of
+from pipeline.tasks.molecules.head import Ends
 from pipeline.tasks.molecules.model import LaplacianModel, MoleculeModel, SecondOrderModel
 from pipeline.tasks.targets import Targets
 from preprocess.errors import UserError
@@ -65,10 +66,10 @@ class MoleculeProperties(Task[MoleculeBatch]):
 
     def build_model(self) -> nn.Module:
         spec, size = self.spec, ModelSettings(**self.spec["architecture"])
-        ends = spec["descriptor_count"] + len(spec["inputs"]), len(self.targets.names)
+        ends = Ends(spec["descriptor_count"], len(spec["inputs"]), len(self.targets.names))
         if size.kind == "laplacian":
-            return LaplacianModel(size, spec["atom_feature_sizes"], *ends)
-        return SecondOrderModel(size, spec["atom_feature_sizes"], spec["bond_feature_sizes"], *ends)
+            return LaplacianModel(size, spec["atom_feature_sizes"], ends)
+        return SecondOrderModel(size, spec["atom_feature_sizes"], spec["bond_feature_sizes"], ends)
 
     def start(self, model: nn.Module, read: Callable[[str], pa.Table]) -> None:
         assert isinstance(model, MoleculeModel)

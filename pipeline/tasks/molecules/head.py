@@ -3,6 +3,8 @@
 Shape letters: G molecules, C channels, N numbers, T targets.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -11,27 +13,37 @@ from pipeline.model_settings import ModelSettings
 MAX_DEVIATIONS = 6.0  # A count that training hardly saw must not throw a prediction off.
 
 
+class Ends(NamedTuple):
+    """How many of each a head takes and gives. Its numbers are the descriptors, then the inputs."""
+
+    descriptors: int
+    inputs: int
+    targets: int
+
+
 class Head(nn.Module):
     """A linear map of the vector. With numbers, an MLP of both is added to it."""
 
     mean: Tensor  # [N]
     scale: Tensor  # [N]
 
-    def __init__(self, size: ModelSettings, num_numbers: int, num_targets: int) -> None:
+    def __init__(self, size: ModelSettings, ends: Ends) -> None:
         super().__init__()
+        num_numbers, num_targets = ends.descriptors + ends.inputs, ends.targets
+        self.ends, self.dropout = ends, nn.Dropout(size.dropout)
         self.linear = nn.Linear(size.width, num_targets)
         self.mlp = None
         if num_numbers:
             self.register_buffer("mean", torch.zeros(num_numbers))
             self.register_buffer("scale", torch.ones(num_numbers))
-            width, dropout = size.molecules.head_width, size.molecules.head_dropout
+            width = size.molecules.head_width
             self.mlp = nn.Sequential(
                 nn.Linear(size.width + num_numbers, width),
                 nn.GELU(),
-                nn.Dropout(dropout),
+                self.dropout,
                 nn.Linear(width, width),
                 nn.GELU(),
-                nn.Dropout(dropout),
+                self.dropout,
                 nn.Linear(width, num_targets),
             )
 
@@ -47,4 +59,6 @@ class Head(nn.Module):
         if self.mlp is None:
             return output
         scaled = ((numbers - self.mean) * self.scale).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
-        return output + self.mlp(torch.cat([vectors, scaled], 1))
+        # Descriptors can stand in for each other. A temperature cannot, so it is never dropped.
+        descriptors, inputs = scaled.split([self.ends.descriptors, self.ends.inputs], 1)
+        return output + self.mlp(torch.cat([vectors, self.dropout(descriptors), inputs], 1))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hot import Encoder, EquivariantMLP, SparseTensor
 from pipeline.model_settings import ModelSettings
 from pipeline.tasks.molecules.batch import DEGREES, MoleculeBatch
-from pipeline.tasks.molecules.head import Head
+from pipeline.tasks.molecules.head import Ends, Head
 from pipeline.tasks.molecules.positions import laplacian_positions
 from preprocess.errors import UserError
 
@@ -81,17 +81,12 @@ class SecondOrderModel(MoleculeModel):
     """Atoms and bonds are entries, of the paper's Transformer or of MLPπ."""
 
     def __init__(
-        self,
-        size: ModelSettings,
-        atom_sizes: list[int],
-        bond_sizes: list[int],
-        num_numbers: int,
-        num_targets: int,
+        self, size: ModelSettings, atom_sizes: list[int], bond_sizes: list[int], ends: Ends
     ) -> None:
         super().__init__(size, atom_sizes)
         self.bonds = FeatureEmbedding(bond_sizes, size.width, "mean")
         self.encoder = _encoder(size, 2)
-        self.head = Head(size, num_numbers, num_targets)
+        self.head = Head(size, ends)
 
     def embed(self, batch: MoleculeBatch) -> Tensor:
         both_directions = self.bonds(batch.bonds).repeat(2, 1)
@@ -103,14 +98,12 @@ class SecondOrderModel(MoleculeModel):
 class LaplacianModel(MoleculeModel):
     """A first-order Transformer. It sees the bonds only through degrees and eigenvectors."""
 
-    def __init__(
-        self, size: ModelSettings, atom_sizes: list[int], num_numbers: int, num_targets: int
-    ) -> None:
+    def __init__(self, size: ModelSettings, atom_sizes: list[int], ends: Ends) -> None:
         super().__init__(size, atom_sizes)
         self.eigenvectors = size.eigenvectors
         self.positions = nn.Linear(size.eigenvectors, size.width, bias=False)
         self.encoder = _encoder(size, 1)
-        self.head = Head(size, num_numbers, num_targets)
+        self.head = Head(size, ends)
 
     def prepare(self, batch: MoleculeBatch) -> MoleculeBatch:
         structure = super().prepare(batch).structure
