@@ -12,7 +12,7 @@ model:
   heads: 2
   readout_width: 64
   readout_heads: 8
-  dropout: 0.1
+  dropout: 0.15
   molecules:
     loss: squared
 train:

@@ -39,7 +39,8 @@ def load_model(
     predictor = Predictor(*(open_model(str(reference), places) for reference in references))
 
     def predict_rows(rows: Any) -> pd.DataFrame:
-        frame = pd.DataFrame([rows] if isinstance(rows, str) else rows)
+        is_one_row = isinstance(rows, dict) and all(map(pd.api.types.is_scalar, rows.values()))
+        frame = pd.DataFrame([rows] if is_one_row or isinstance(rows, str) else rows)
         is_list = isinstance(rows, pd.Series) or [*frame.columns] in ([0], [])
         smiles = frame.iloc[:, 0] if frame.shape[1] else []
         return predictor.predict_frame(pd.DataFrame({"smiles": smiles}) if is_list else frame)

@@ -1,7 +1,7 @@
 """`hot evaluate`: the metrics of a model, or of an ensemble, on labelled data."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
@@ -20,6 +20,13 @@ from preprocess.sources import Converted
 from preprocess.storage import Location
 
 
+class _Scored(NamedTuple):
+    outputs: Outputs
+    rows: int
+    rejected: list[RowNote]
+    remarks: list[str]
+
+
 def evaluate(
     models: Sequence[StoredModel], data: str | None, split: str, places: Places, console: Console
 ) -> dict[str, Any]:
@@ -28,12 +35,12 @@ def evaluate(
     data = data or _own_shards(models, places)
     with console.bar("Evaluating", None, "row", delay=2) as bar:
         scored = [_score(stored, data, split, places, bar.update) for stored in models]
-    _, rows, rejected = scored[0]
-    for note in rejected:
-        console.say(f"Row {note.row} was rejected: {note.reason}")
+    _, rows, rejected, remarks = scored[0]
+    for remark in [*remarks, *(f"Row {n.row} was rejected: {n.reason}" for n in rejected)]:
+        console.say(remark)
     if not rows:
         raise UserError(f"{data} has no row that can be evaluated")
-    outputs = average_outputs([outputs for outputs, _, _ in scored])
+    outputs = average_outputs([member.outputs for member in scored])
     if not (metrics := split_metrics(models[0].task, split, outputs)):
         raise UserError(f"the split {split!r} of {data} has no labels, so it cannot be evaluated")
     return {"rows": {split: rows}, "rejected": len(rejected), "metrics": metrics}
@@ -51,17 +58,19 @@ def _own_shards(models: Sequence[StoredModel], places: Places) -> str:
 
 def _score(
     stored: StoredModel, data: str, split: str, places: Places, on_rows: Callable[[int], Any]
-) -> tuple[Outputs, int, list[RowNote]]:
+) -> _Scored:
     task, model = stored.task, stored.build()
-    parts, rows, rejected = [], 0, []
+    parts, rows, rejected, remarks = [], 0, [], []
     for converted in _labelled(task, model, data, split, places):
         rejected += converted.rejected
+        remarks += [converted.remark] if converted.remark else []
         rows += len(converted.table)
         for batch in task.evaluation_batches(converted.table) if len(converted.table) else []:
             parts.append(gather_outputs(task, model, [batch], Ranks()))
             on_rows(len(batch))
     names = parts[0] if parts else {}
-    return {name: np.concatenate([part[name] for part in parts]) for name in names}, rows, rejected
+    outputs = {name: np.concatenate([part[name] for part in parts]) for name in names}
+    return _Scored(outputs, rows, rejected, remarks)
 
 
 def _labelled(

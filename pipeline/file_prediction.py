@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
@@ -52,7 +52,7 @@ def predict(
                 # While Ray runs, standard output goes to the log.
                 target = output or stack.enter_context(os.fdopen(os.dup(1), "wb"))
                 console, score = stack.enter_context(scoring_on_ray(predictor, places))
-            pieces = _added_columns(table, score, counts)
+            pieces = _added_columns(table, predictor.number_columns, score, counts)
         with console.bar("Predicting", None, "row", delay=2) as bar:
             write_rows(header, _counted(pieces, bar.update), target, console.say)
         if failed := counts["failed"]:
@@ -82,13 +82,16 @@ def _own_rows(answers: Iterator[Columns], counts: Counter[str]) -> Iterator[Rows
         yield rows
 
 
-def _added_columns(table: Table, score: Scorer, counts: Counter[str]) -> Iterator[Rows]:
+def _added_columns(
+    table: Table, numbers: Sequence[str], score: Scorer, counts: Counter[str]
+) -> Iterator[Rows]:
     waiting: deque[list[Record]] = deque()  # The scorer may read ahead.
 
     def asked() -> Iterator[Columns]:
         for chunk in table.chunks(CHUNK_ROWS):
             waiting.append(chunk)
-            yield table.named_cells(chunk)
+            cells = table.named_cells(chunk)
+            yield cells | {name: table.as_numbers(cells[name]) for name in numbers if name in cells}
 
     for added in score(asked()):
         chunk = waiting.popleft()

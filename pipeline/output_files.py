@@ -2,6 +2,8 @@
 
 import csv
 import io
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -17,6 +19,7 @@ from preprocess.table_files.text import PACKERS, format_of
 Rows = Sequence[Sequence[Any]]
 Header = Sequence[tuple[str, type]]
 _ARROW_TYPES = {float: pa.float64(), int: pa.int64(), str: pa.string()}
+_FORMULA = re.compile(r"[=@]|[-+](?![\d.,]*([eE][-+]?\d+)?\s*$)")
 _READ_ONLY = {".ods", ".sd", ".sdf", ".smi", ".xls", ".xlsm", ".zip"}
 
 
@@ -48,10 +51,13 @@ def _text(
 ) -> Iterator[bytes]:
     formula = None
     for rows in chain([[names, *next(pieces, [])]], pieces):
-        csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(rows)
+        cells = [cell for row in rows for cell in row if isinstance(cell, str)]
+        formula = formula or next(filter(_FORMULA.match, cells), None)
+        # csv quotes a carriage return only if lines end in one.
+        quoting: Any = csv.QUOTE_ALL if "\r" in "".join(cells) else csv.QUOTE_MINIMAL
+        text = io.StringIO()
+        csv.writer(text, delimiter=delimiter, lineterminator="\n", quoting=quoting).writerows(rows)
         yield text.getvalue().encode()
-        cells = (cell for row in rows for cell in row if isinstance(cell, str))
-        formula = formula or next((cell for cell in cells if cell.startswith(("=", "@"))), None)
     if formula:
         warn(
             f"CSV keeps cells as typed, and a spreadsheet may take {formula[:40]!r} for a formula. "
@@ -60,8 +66,12 @@ def _text(
 
 
 def _parquet(header: Header, pieces: Iterator[Rows]) -> Iterator[bytes]:
-    schema, sink = pa.schema((name, _ARROW_TYPES[kind]) for name, kind in header), io.BytesIO()
-    with parquet.ParquetWriter(sink, schema) as writer:
+    counts = Counter(name for name, _ in header)  # Parquet's readers need distinct names.
+    schema = pa.schema(
+        (name if counts[name] == 1 else f"{name}_{number}", _ARROW_TYPES[kind])
+        for number, (name, kind) in enumerate(header, start=1)
+    )
+    with parquet.ParquetWriter(sink := io.BytesIO(), schema) as writer:
         for rows in filter(None, pieces):
             columns = [pa.array(column) for column in zip(*rows, strict=True)]
             writer.write_table(pa.table(columns, names=schema.names).cast(schema))

@@ -33,6 +33,7 @@ class Predictor:
         else:
             prediction = first.task.predictor(first.build())
             self.output_columns = first.task.output_columns
+        self.number_columns = first.task.number_columns
         self._columns_in, self.predict_columns, self.own_rows = prediction
 
     def __reduce__(self) -> tuple[Any, tuple[()]]:

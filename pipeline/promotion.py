@@ -1,5 +1,6 @@
 """Whether a version may take an alias from the one that has it."""
 
+import math
 from typing import Any
 
 from pipeline import registry
@@ -12,10 +13,10 @@ from preprocess.errors import UserError
 
 
 def require_no_worse(
-    new: Any, present: Any, data: str | None, places: Places, console: Console
+    new: Any, present: Any, data: str | None, split: str, places: Places, console: Console
 ) -> dict[str, Any]:
-    """Compares two versions by the new one's selection metric, on `data` or else on the
-    validation split that they share. Gives both values."""
+    """Compares two versions by the new one's selection metric, on that split of `data` or else
+    of the shards that they share. Gives both values."""
     uris = [registry.version_uri(version) for version in (new, present)]
     models = [open_model(uri, places) for uri in uris]
     task, other = (model.task for model in models)
@@ -26,11 +27,17 @@ def require_no_worse(
             f"{' and '.join(uris)} were validated on different data; "
             "give --data with labelled rows that neither was trained on"
         )
-    metric, values = f"valid_{task.selection_metric}", []
+    metric, values = f"{split}_{task.selection_metric}", []
     for version, model in zip((new, present), models, strict=True):
-        recorded = {} if data else registry.describe_version(version, [])["metrics"]
-        metrics = recorded or evaluate([model], data, "valid", places, console)["metrics"]
-        if metric not in metrics:
+        report = registry.describe_version(version, [])
+        if data or metric not in report["metrics"]:
+            report = evaluate([model], data, split, places, console)
+        if report.get("rejected") and task.question != other.question:
+            raise UserError(
+                f"the versions take different inputs, so each would reject other rows of {data}; "
+                "mend or remove those rows"
+            )
+        if not math.isfinite((metrics := report["metrics"]).get(metric, math.nan)):
             raise UserError(f"{registry.version_uri(version)} has no {metric} to compare")
         values.append(metrics[metric])
     if values[0] > values[1] if task.lower_is_better else values[0] < values[1]:

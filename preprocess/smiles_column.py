@@ -21,8 +21,8 @@ def smiles_column(candidates: list[list[str]], usual: str = SMILES) -> str:
         names = [*filter(_NAMED_AS_SMILES.fullmatch, names)]
         if len(names) > 1:
             raise UserError(
-                f"the SMILES may be in {listed(names)}; choose with data.smiles=… in training, "
-                "or --smiles in prediction"
+                f"the SMILES may be in {listed(names)}; call one of them smiles, or choose with "
+                "data.smiles=… in training or --smiles in prediction"
             )
         if names:
             return names[0]

@@ -1,6 +1,7 @@
 """A user's table as text: its header, found below any title, and every cell as it was typed."""
 
 import csv
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from preprocess.errors import UserError
+from preprocess.numbers import plain_numbers
 
-DELIMITERS = ",;\t|"
+DELIMITERS = "\t;|,"
 MAX_TITLE_LINES = 20
 MAX_CELL_LENGTH = 2**24
 
@@ -32,6 +34,7 @@ class Table:
     columns: dict[str, int]  # each column that was asked for -> its position
     title_lines: int  # lines above the header, which are no rows
     rows: Iterator[Record]
+    delimiter: str = ""  # of a text file
 
     def chunks(self, size: int) -> Iterator[list[Record]]:
         while chunk := list(islice(self.rows, size)):
@@ -39,6 +42,9 @@ class Table:
 
     def named_cells(self, chunk: list[Record]) -> dict[str, list[str]]:
         return {name: [cells[i] for _, cells in chunk] for name, i in self.columns.items()}
+
+    def as_numbers(self, cells: Sequence[str]) -> list[str]:
+        return plain_numbers(cells, expects_commas=self.delimiter == ";")
 
 
 @contextmanager
@@ -56,7 +62,7 @@ def read_table(path: Path | str, lines: Iterator[str], required: Required) -> Ta
     delimiter, _ = _as_header(first_lines[title_lines])
     reader = csv.reader(chain(first_lines[title_lines:], lines), delimiter=delimiter, strict=True)
     records = numbered_records(path, reader, title_lines)
-    return _table(path, records, names, title_lines, f"quote a cell that holds {delimiter!r}")
+    return _table(path, records, names, title_lines, delimiter)
 
 
 def table_of_records(path: Path, records: Iterator[Record], required: Required) -> Table:
@@ -64,27 +70,36 @@ def table_of_records(path: Path, records: Iterator[Record], required: Required) 
     first = list(islice(records, MAX_TITLE_LINES + 1))
     title_lines, names = _find_header(path, [cells for _, cells in first], required)
     records = chain(first[title_lines:], records)
-    return _table(path, records, names, title_lines, "give each column a name")
+    return _table(path, records, names, title_lines, "")
 
 
 def _find_header(
     path: Path | str, candidates: list[list[str]], required: Required
 ) -> tuple[int, Sequence[str]]:
-    """The header is the first line that names the first required column, in any case."""
+    """The header is the line that names the first required column, in any case."""
     try:
         names = required(candidates) if callable(required) else required
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
+    header = None
     for number, cells in enumerate(candidates):
         if places_of(names[0], cells):
-            return number, names
+            header = number  # A title right above it may name the column too.
+        elif header is not None and any(cells):
+            break
+    if header is not None:
+        return header, names
     first = next((", ".join(cells) for cells in candidates if any(cells)), None)
     found = f"its first line is {first[:80]!r}" if first else "it is empty"
     raise MissingColumn(f"{path} has no column named {names[0]!r}: {found}")
 
 
 def _table(
-    path: Path | str, records: Iterator[Record], names: Sequence[str], title_lines: int, hint: str
+    path: Path | str,
+    records: Iterator[Record],
+    names: Sequence[str],
+    title_lines: int,
+    delimiter: str,
 ) -> Table:
     _, header = next(records)
     for name in names:
@@ -92,18 +107,31 @@ def _table(
             others = "it needs one" if count else f"it has {listed(header)}"
             raise UserError(f"{path} has {count or 'no'} columns named {name!r}; {others}")
 
+    named = max(place for place, name in enumerate(header, start=1) if name.strip())
+
     def rows() -> Iterator[Record]:
         for line, cells in records:
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise UserError(
-                    f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}; "
-                    + hint
-                )
+            if fault := _row_fault(cells, header, named, delimiter):
+                raise UserError(f"{path}, line {line}: {fault}")
             # With one column, a blank line is how an empty cell is written.
             if len(header) == 1 or "".join(cells).strip():
                 yield line, (cells + [""] * len(header))[: len(header)]
 
-    return Table(header, {name: places_of(name, header)[0] for name in names}, title_lines, rows())
+    columns = {name: places_of(name, header)[0] for name in names}
+    return Table(header, columns, title_lines, rows(), delimiter)
+
+
+def _row_fault(cells: list[str], header: list[str], named: int, delimiter: str) -> str | None:
+    """`named` counts the columns up to the last that has a name."""
+    hint = f"quote a cell that holds {delimiter!r}" if delimiter else "give each column a name"
+    if any(cell.strip() for cell in cells[len(header) :]):
+        return f"{len(cells)} cells under a header of {len(header)}; {hint}"
+    if delimiter == "," and len(cells) > named and cells[named].isdecimal():  # As of 1,5.
+        return f"{cells[named]!r} stands in a column without a name; name it, or {hint}"
+    for cell in cells if delimiter else []:
+        if "\n" in cell and delimiter in cell and cell[0] in f"\r\n{delimiter}":
+            return "a lone quote takes in the lines below it; remove it, or write it as four quotes"
+    return None
 
 
 def places_of(name: str, header: Sequence[str]) -> list[int]:
@@ -135,9 +163,10 @@ def header_candidates(lines: Iterable[str]) -> list[list[str]]:
 
 
 def _as_header(line: str) -> tuple[str, list[str]]:
-    """Cut by the delimiter that it uses most, so that `a,smiles` is never one odd name."""
-    cuts = {d: next(csv.reader([line], delimiter=d), []) for d in DELIMITERS}
-    return max(cuts.items(), key=lambda cut: len(cut[1]))
+    """Cut by the delimiter that it uses most, apart from the marks in names like `IC50, nM`."""
+    bare = re.sub(r'"[^"]*"|\([^()]*\)|, ', "", line)
+    delimiter = max(DELIMITERS, key=bare.count) if {*bare} & {*DELIMITERS} else ","
+    return delimiter, next(csv.reader([line], delimiter=delimiter), [])
 
 
 def plain_name(name: str) -> str:

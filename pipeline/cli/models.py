@@ -59,8 +59,9 @@ def promote(
         bool, typer.Option("--if-better", help="Refuse one that is worse than the alias's own.")
     ] = False,
     data: Annotated[
-        str | None, typer.Option(help="Compare on this. Default: the shared validation split.")
+        str | None, typer.Option(help="Compare on this. Default: the shared shards.")
     ] = None,
+    split: Annotated[str, typer.Option(help="The split to compare on.")] = "valid",
     as_json: AsJson = False,
 ) -> None:
     """Point an alias at a version. ALIAS is `champion` unless given."""
@@ -75,7 +76,7 @@ def promote(
             from pipeline.promotion import require_no_worse
 
             present = client.get_model_version_by_alias(version.name, alias)
-            comparison = require_no_worse(version, present, data, places, console())
+            comparison = require_no_worse(version, present, data, split, places, console())
         client.set_registered_model_alias(version.name, alias, version.version)
     report = {"model_uri": f"models:/{version.name}@{alias}", "version": int(version.version)}
     print_report(report | comparison, as_json)

@@ -2,7 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -60,6 +60,7 @@ class Task(ABC, Generic[B]):
     row_name: ClassVar[str]  # what a shard's row is, in the plural
     requirements: ClassVar[tuple[str, ...]]  # what prediction imports, besides what all tasks do
     fixed_columns: tuple[str, ...] = ()  # the input's, if they are always the same
+    number_columns: Sequence[str] = ()  # those of the input's that hold numbers
     question: Any = None  # its targets and inputs, if models that share them can form an ensemble
 
     def __init__(self, spec: dict[str, Any]) -> None:

@@ -19,6 +19,7 @@ class Converted:
     table: pa.Table  # the shard's rows
     rejected: list[RowNote]
     excused: list[RowNote]
+    remark: str | None = None  # for `hot evaluate` to say
 
 
 class Source(ABC):

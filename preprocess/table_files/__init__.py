@@ -26,7 +26,7 @@ _PARQUET, _WORKBOOKS = {".parquet", ".pq"}, {".xlsx", ".xlsm"}
 _SDF, _SMI = {".sdf", ".sd"}, {".smi", ".smiles"}
 _UNREAD_WORKBOOKS = {".xls", ".ods", ".numbers"}
 _SUFFIXES = {".csv", ".tsv", ".txt"}.union(_PARQUET, _WORKBOOKS, _SDF, _SMI, _UNREAD_WORKBOOKS)
-_PAPERWORK = re.compile(r"(?i)[._]|~\$|readme|licen[cs]e|thumbs\.db|desktop\.ini")
+_PAPERWORK = re.compile(r"(?i)\.|~\$|(readme|licen[cs]e|thumbs|desktop|_success)(\.\w+)?$")
 
 
 def open_table(path: Path, required: Required) -> AbstractContextManager[Table]:
@@ -49,6 +49,7 @@ def tables_in(path: Path) -> list[Path]:
         return [path]
     entries = [entry for entry in sorted(path.iterdir()) if not _PAPERWORK.match(entry.name)]
     files = [entry for entry in entries if entry.is_file() and format_of(entry) in _SUFFIXES]
+    files = [file for file in files if format_of(file) != ".txt"] or files  # Often mere notes.
     if not files:
         raise UserError(f"{path} holds no table: no CSV, TSV, Parquet, xlsx, SDF or .smi file")
     return files
@@ -60,7 +61,7 @@ def passed_over(path: Path) -> list[str]:
         return []
     others = sorted({*path.iterdir()} - {*tables_in(path)})
     names = [entry.name for entry in others if not _PAPERWORK.match(entry.name)]
-    return [f"Not read, as they are no tables: {', '.join(names[:10])}."] if names else []
+    return [f"Not read as tables: {', '.join(names[:10])}."] if names else []
 
 
 @contextmanager

@@ -1,12 +1,14 @@
 """SDF and .smi files as tables with a column `smiles`."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
 from rdkit import Chem, rdBase
 
+from preprocess.errors import UserError
 from preprocess.molecules import UNREADABLE
 from preprocess.table_files.text import text_lines
 from preprocess.tables import MAX_TITLE_LINES, Record, plain_name
@@ -17,13 +19,17 @@ _FIELD = re.compile(r"(?ms)^>[^<\n]*<([^\n]*)>[^\n]*\n(.*?)(?:^[ \t]*$|\Z)")
 def sdf_records(path: Path) -> Iterator[Record]:
     """Numbered from 1. The title line is the column `title`. A field `smiles` wins over the
     drawing, so that it comes back as it was typed."""
-    names = [*dict.fromkeys(name for _, fields in _entries(path) for name in fields)]
-    smiles = next((name for name in names if plain_name(name) == "smiles"), "smiles")
-    header = [*dict.fromkeys(["title", smiles, *names])]
-    yield 0, header
+    header = {"title": "title", "smiles": "smiles"}
+    header |= {plain_name(name): name for _, fields in _entries(path) for name, _ in fields}
+    yield 0, [*header.values()]
     for number, (block, fields) in enumerate(_entries(path), start=1):
-        cells = {"title": block.partition("\n")[0]} | fields
-        cells[smiles] = cells.get(smiles) or _smiles_of(block)
+        values = defaultdict(list)
+        for name, value in fields:
+            values[plain_name(name)].append(value.removesuffix("\n"))
+        # Two values of one field are both kept, and so are no number.
+        cells = {name: "; ".join(dict.fromkeys(texts)) for name, texts in values.items()}
+        cells.setdefault("title", block.partition("\n")[0])
+        cells["smiles"] = cells.get("smiles") or _smiles_of(block)
         yield number, [cells.get(name, "") for name in header]
 
 
@@ -33,7 +39,7 @@ def smi_records(path: Path) -> Iterator[Record]:
         rows = ((n, line.rstrip("\r\n")) for n, line in enumerate(lines, start=1))
         rows = (row for row in rows if row[1].strip() and not row[1].startswith("#"))
         first = list(islice(rows, MAX_TITLE_LINES))
-        header = next((line for _, line in first[:1] if "smiles" in line.lower()), None)
+        header = next((line for _, line in first[:1] if _is_header(line)), None)
         if header is None:
             yield 0, ["smiles", "name"]
         separator = next((mark for mark in "\t,;" if mark in (header or "")), None)
@@ -42,18 +48,26 @@ def smi_records(path: Path) -> Iterator[Record]:
             yield number, line.split(separator, most_cuts)
 
 
-def _entries(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
+def _is_header(line: str) -> bool:
+    with rdBase.BlockLogs():
+        return "smiles" in line.lower() and Chem.MolFromSmiles(line.split()[0]) is None
+
+
+def _entries(path: Path) -> Iterator[tuple[str, list[tuple[str, str]]]]:
     """Each record's molfile and fields. RDKit's reader would lose a bad record's fields."""
     record: list[str] = []
     with text_lines(path) as lines:
-        for line in chain(lines, ["$$$$"]):
+        for number, line in enumerate(chain(lines, ["$$$$"]), start=1):
             if line.strip() != "$$$$":
                 record.append(line.rstrip("\r\n"))
                 continue
             if (text := "\n".join(record)).strip():
                 block, end, fields = text.partition("M  END")
-                found = _FIELD.findall(f"{fields if end else text}\n")
-                yield block + end, {name: value.removesuffix("\n") for name, value in found}
+                if "\nM  END" in fields:
+                    raise UserError(f"{path}: a line $$$$ is missing above line {number}")
+                # Three lines stand above the counts. Any more are blank ones between records.
+                block = re.sub(r"\A\n+(?=(.*\n){3}.*V[23]000)", "", block)
+                yield block + end, _FIELD.findall(f"{fields if end else text}\n")
             record = []
 
 

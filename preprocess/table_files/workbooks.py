@@ -86,12 +86,16 @@ def _records(path: Path, sheet: Any) -> Iterator[Record]:
 
 
 def _as_shown(cell: Any) -> str:
-    """With every digit of a number, and the zeros that its format puts in front."""
+    """With every digit of a number, and the zeros or the `<` that its format puts in front."""
     value = cell.value
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int) and re.fullmatch("0+", cell.number_format):
         return str(value).zfill(len(cell.number_format))
+    if isinstance(value, int | float) and (
+        bound := re.match(r'["\\]?([<>≤≥])', cell.number_format)
+    ):
+        return f"{bound[1]}{value}"
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
     return "" if value is None else str(value)

@@ -18,7 +18,7 @@ from tests.molecule_tables import measurements, table_run, write_measurements
 from tests.pipeline.plain import trained
 from tests.support import QUIET, hot
 
-TYPED = ["007", "=1+1", "1.10", "-0", "12345678901234567890", " a, b ", "2.5"]
+TYPED = ["007", "=1+1", "1.10", "-0", "12345678901234567890", " a, b ", "2.5", "+1+1"]
 
 
 @pytest.fixture(scope="module")
@@ -40,14 +40,16 @@ def predict(predictor, file, said=None):
 
 
 def test_rows_get_an_interval_a_warning_or_an_error(models, tmp_path):
-    lines = ["SMILES;Kelvin", "CCO;280,5", "CCO;320,5", "C[Se]Br;300", "CCO;", "CCO;warm", "C1;1"]
+    lines = ["SMILES;Kelvin", "CCO;280,5", "CCO;320,5", "C[Se]Br;400.5", "CCO;", "CCO;warm", "C1;1"]
     (tmp_path / "in.csv").write_text("\n".join(lines))
     found = predict(Predictor(models[0]), tmp_path / "in.csv")
     assert [*found][2:] == ["prediction", "lower", "upper", "warning", "error"]
     good = found[:3]
     assert good["prediction"].nunique() == 3 and good["error"].isna().all()
     assert ((good["lower"] < good["prediction"]) & (good["prediction"] < good["upper"])).all()
-    assert found["warning"].dropna().to_dict() == {2: "training never saw Se, Br"}
+    assert found["warning"].dropna().to_dict() == {
+        2: "training never saw Se, Br, kelvin outside 280.5 to 320.5"
+    }
     for cause, error in zip(["blank", "'warm'", "ring"], found["error"][3:], strict=True):
         assert cause in error
     assert found["prediction"][3:].isna().all()
@@ -69,6 +71,11 @@ def test_cells_come_back_as_typed_in_every_format(models, tmp_path, name):
         typed = [*pd.read_csv(output, sep="\t" if "tsv" in name else ",", dtype=str)["=id"]]
         assert "formula" in said.getvalue()
     assert typed == TYPED * 200
+
+
+def test_a_carriage_return_stays_in_its_cell(models, tmp_path):
+    (tmp_path / "in.csv").write_bytes(b'id,smiles,kelvin\n"a\rb",CCO,300\n')
+    assert [*predict(Predictor(models[0]), tmp_path / "in.csv")["id"]] == ["a\rb"]
 
 
 def test_a_workbooks_cells_are_read_as_shown(models, tmp_path):

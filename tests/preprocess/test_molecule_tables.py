@@ -128,9 +128,11 @@ def test_each_row_is_in_a_split_or_rejected_with_its_cause(tmp_path):
         (["smiles,a,b", "C,1,2"], {}, "set data.targets.*'a', 'b'"),
         (["smiles,y", *FILLER], {"targets": ["logD"]}, "no columns named 'logD'; it has .*'y'"),
         (["smiles,y", *FILLER], {"targets": ["y"], "inputs": ["Y"]}, "one column twice"),
-        (["iso_smiles,can_smiles,y", "C,C,1"], {}, "'iso_smiles', 'can_smiles'; choose"),
+        (["iso_smiles,can_smiles,y", "C,C,1"], {}, "'iso_smiles', 'can_smiles'; call one"),
         (["structure,y", *FILLER], {}, "no column named 'smiles'"),
-        (["smiles;y", "C;1,234", "N;2,500"], {}, "row 2: y is '1,234', whose comma is ambiguous"),
+        (["smiles|y", "C|1,234", "N|2,500", "O|2,50"], {}, "row 2: y is '1,234', .* ambiguous"),
+        (["smiles,y,", "C,1,5"], {}, "line 2: '5' stands in a column without a name"),
+        (["smiles\ty", 'C\t"', 'N\t"', "O\t1"], {}, "line 2: a lone quote"),
         (["smiles;y", "C;0.5", "O;0.7", "N;2,5"], {}, "row 4: .*ambiguous"),
         (["smiles,y", "C,low", "N,high", "O,mid"], {}, "no numbers, such as 'low'"),
         (["smiles,y", "C,1", "N,1"], {}, "'y' is always 1"),
@@ -173,6 +175,26 @@ def test_a_broken_record_of_an_sdf_costs_its_own_row(tmp_path):
     assert len(rows) == len(TABLE) - 1
 
 
+def test_an_sdfs_fields_are_never_given_to_the_wrong_molecule(tmp_path):
+    as_sdf(file := tmp_path / "t.sdf")
+    text = file.read_text().replace("$$$$\n", "$$$$\n\n", 1).replace("<logD>", "<LogD>", 1)
+    file.write_text(text.replace("$$$$", "> <logD>\n99\n\n$$$$", 1))
+    assert [row for row, _ in read(file, targets=["logD"])[1]] == [1]
+    file.write_text(text.replace("$$$$\n", "", 1))
+    with pytest.raises(UserError, match="is missing above line"):
+        read(file, targets=["logD"])
+
+
+def test_each_file_of_a_folder_has_its_own_marks(tmp_path):
+    title = "Batch 7: name, SMILES, y\n\n"
+    (tmp_path / "_plain.csv").write_text(f'{title}smiles,"y, in nM"\nC,0.5\nCC,1\nCCC,2')
+    (tmp_path / "licensed.csv").write_text("smiles;y, in nM\nN;1,512\nO;2,250\nF;<0.1")
+    (tmp_path / "notes.txt").write_text("Two sources.")
+    rows, rejected, _ = read(tmp_path)
+    assert sorted(y for (y,) in rows["targets"]) == pytest.approx([0.5, 1, 1.512, 2, 2.25])
+    assert rejected == [(4, "licensed.csv: y, in nM is '<0.1', which is not a finite number")]
+
+
 def test_columns_by_name_and_by_pattern(tmp_path):
     lines = [f"{line},{line[-1]},1" for line in FILLER]
     read_lines(tmp_path, "Mol,Ki [nM],Kd [nM],n", *lines, smiles="mol", targets=["ki [nm]"])
@@ -186,6 +208,9 @@ def test_columns_by_name_and_by_pattern(tmp_path):
         (["0", "1.0", ""], "binary", [0, 1, np.nan]),
         (["-1", "1", "<1"], "binary", [0, 1, np.nan]),
         (["Active", "inactive", "unsure"], "binary", [1, 0, np.nan]),
+        (["1,030.5", "2,000", "0.5"], "regression", [1030.5, 2000, 0.5]),
+        (["1.030,5", "2.000", "0,5"], "regression", [1030.5, 2000, 0.5]),
+        (["1\u202f030,5", "２，５", "10²"], "regression", [1030.5, 2.5, np.nan]),
         (["0", "1", "2"], "regression", [0, 1, 2]),
         (["0,5", "−1,25E1", "n.d."], "regression", [0.5, -12.5, np.nan]),
     ],
@@ -212,7 +237,9 @@ def test_spellings_and_stereoisomers_share_a_split_and_disagreement_is_reported(
         (split,) = {*rows[rows["row"] <= 6]["split"]}
         splits.add(split)
     assert len(splits) > 1
-    assert summary["conflicts"] == [{"smiles": "OCC(N)C", "rows": [4, 5, 6], "targets": ["y"]}]
+    assert summary["conflicts"] == [
+        {"smiles": "OCC(N)C", "rows": [4, 5, 6], "files": ["t.csv"], "targets": ["y"]}
+    ]
 
 
 def test_no_scaffold_lies_in_two_splits(tmp_path):

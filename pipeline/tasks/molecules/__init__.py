@@ -22,6 +22,7 @@ from pipeline.tasks.molecules.head import Ends
 from pipeline.tasks.molecules.model import LaplacianModel, MoleculeModel, SecondOrderModel
 from pipeline.tasks.targets import Targets
 from preprocess.errors import UserError
+from preprocess.graphs import column_matrix
 from preprocess.settings import FeaturiserSettings
 from preprocess.shards import Manifest
 from preprocess.sources import Converted
@@ -50,6 +51,7 @@ class MoleculeProperties(Task[MoleculeBatch]):
         is_mae = self._is_one_measurement and spec["loss"] == "l1"
         self.selection_metric = "mae" if is_mae else "relative_error"
         self.fixed_columns = () if spec["source"] == "table" else ("smiles",)
+        self.number_columns = spec["inputs"]
         self.question = self.targets.kinds, spec["inputs"]
 
     @classmethod
@@ -76,6 +78,8 @@ class MoleculeProperties(Task[MoleculeBatch]):
         rows = read("train")
         by_shard = [np.bincount(elements_of(part)).nonzero()[0] for part in rows["nodes"].chunks]
         self.spec["elements"] = np.unique(np.concatenate(by_shard)).tolist()
+        inputs: Any = column_matrix(rows["inputs"]).T if self.spec["inputs"] else []
+        self.spec["input_ranges"] = [[float(c.min()), float(c.max())] for c in inputs]
         if model.head.mlp is not None:
             model.head.fit_scales(torch.from_numpy(numbers_of(rows)))
 

@@ -36,7 +36,9 @@ def read_labelled(path: str, split: str, spec: dict[str, Any]) -> Iterator[Conve
         named = ", ".join(filter(None, dict.fromkeys(cells.splits)))
         raise UserError(f"{path} has no split {split!r}, only {named}")
     faults = {row: data.faults[row] for row in rows if row in data.faults}
+    faults |= {row: "it has no split" for row, name in enumerate(cells.splits) if name == ""}
     table = data.table().take(np.setdiff1d(rows, [*faults]).astype(int))
-    yield Converted(table[:0], data.notes(faults), [])
+    whole = f"{path} names no splits, so all its rows are scored, even any that training saw."
+    yield Converted(table[:0], data.notes(faults), [], whole if None in cells.splits else None)
     for start in range(0, len(table), CHUNK_ROWS):
         yield convert_labelled(table[start : start + CHUNK_ROWS], featuriser)

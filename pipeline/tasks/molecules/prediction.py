@@ -3,6 +3,7 @@
 Shape letters: G molecules.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +17,9 @@ from pipeline.tasks import Columns, shortest_float
 from pipeline.tasks.molecules.batch import MoleculeBatch, elements_of
 from pipeline.tasks.molecules.model import MoleculeModel
 from pipeline.tasks.targets import Targets
-from preprocess.graphs import Array, cut_by_cost, matrix_column, whole_column
+from preprocess.graphs import Array, column_matrix, cut_by_cost, matrix_column, whole_column
 from preprocess.molecules import featurise
-from preprocess.numbers import join_columns, read_numbers
+from preprocess.numbers import join_columns, read_each
 from preprocess.settings import FeaturiserSettings
 from preprocess.smiles_column import smiles_column
 
@@ -52,8 +53,8 @@ class MoleculePredictor:
             for name, (key, target) in targets.columns.items():
                 for place, number in zip(places, decoded[key][:, target], strict=True):
                     made[name][place] = shortest_float(number)
-            for molecule, symbols in self._unseen_elements(rows).items():
-                made["warning"][places[molecule]] = f"training never saw {', '.join(symbols)}"
+            for molecule, unseen in self._never_seen(rows).items():
+                made["warning"][places[molecule]] = f"training never saw {', '.join(unseen)}"
         return made | {"error": errors}
 
     @torch.inference_mode()
@@ -78,7 +79,7 @@ class MoleculePredictor:
         kept = np.array(molecules.kept, int)
         table, errors = molecules.table.append_column("row", [kept]), molecules.errors
         if inputs:
-            numbers, faults = join_columns([read_numbers(c, n, needed=True) for n, c in inputs])
+            numbers, faults = join_columns([read_each(c, n) for n, c in inputs])
             column = matrix_column(numbers[kept].astype(np.float32))
             table, errors = table.append_column("inputs", column), faults | errors
         too_large = zip(molecules.kept, map(self.model.size_error, _atoms(table)), strict=True)
@@ -86,12 +87,17 @@ class MoleculePredictor:
         usable = table.filter(~np.isin(kept, [*errors]))
         return usable, [errors.get(place) for place in range(len(smiles))]
 
-    def _unseen_elements(self, rows: pa.Table) -> dict[int, list[str]]:
-        elements, unseen = elements_of(rows["nodes"]), dict[int, list[str]]()
+    def _never_seen(self, rows: pa.Table) -> dict[int, list[str]]:
+        """The elements and the inputs, of each molecule that has any."""
+        elements, unseen = elements_of(rows["nodes"]), defaultdict[int, list[str]](list)
         is_new = ~np.isin(elements, self.spec["elements"])
         molecules = np.arange(len(rows)).repeat(_atoms(rows))
         for molecule, element in sorted({*zip(molecules[is_new], elements[is_new], strict=True)}):
-            unseen.setdefault(molecule, []).append(_SYMBOLS[element - 1])
+            unseen[molecule].append(_SYMBOLS[element - 1])
+        for place, (low, high) in enumerate(self.spec["input_ranges"]):
+            name, values = self.spec["inputs"][place], column_matrix(rows["inputs"])[:, place]
+            for molecule in np.flatnonzero((values < low) | (values > high)):
+                unseen[int(molecule)].append(f"{name} outside {low:g} to {high:g}")
         return unseen
 
 

@@ -67,8 +67,8 @@ class MoleculeTable(Source):
             if names := [name for name in self.kinds if self.kinds[name] == kind]:
                 remarks.append(f"{verdict}: {listed(names)}.")
         remarks += [
-            f"Rows {', '.join(map(str, conflict['rows'][:10]))} are one molecule, and disagree on "
-            f"{listed(conflict['targets'], 3)}; all are kept."
+            f"Rows {', '.join(map(str, conflict['rows'][:10]))} of {', '.join(conflict['files'])} "
+            f"are one molecule, and disagree on {listed(conflict['targets'], 3)}; all are kept."
             for conflict in dealt.conflicts[:CONFLICTS_SHOWN]
         ]
         if len(dealt.conflicts) > CONFLICTS_SHOWN:

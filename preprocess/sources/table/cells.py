@@ -57,16 +57,19 @@ def read_cells(path: Path, settings: DataSettings, usual_smiles: str = "smiles")
         with open_table(file, names) as table:
             if len({*table.columns.values()}) < len(names):
                 raise UserError(f"{listed(names)} name one column twice; each has one use")
+            numbers: dict[str, list[str]] = {n: [] for n in [*cells.targets, *settings.inputs]}
             for chunk in table.chunks(4096):
                 found = table.named_cells(chunk)
                 cells.files += [file.name] * len(chunk)
                 cells.lines += [line for line, _ in chunk]
                 cells.smiles += map(str.strip, found[smiles])
-                for name in [*cells.targets, *settings.inputs]:
-                    cells.columns.setdefault(name, []).extend(found[name])
+                for name, column in numbers.items():
+                    column += found[name]
                 cells.splits += (
                     found[split_column] if split_column else [split_of_file] * len(chunk)
                 )
+        for name, column in numbers.items():  # Each file has its own way with commas.
+            cells.columns.setdefault(name, []).extend(table.as_numbers(column))
     if not cells.lines:
         raise UserError(f"{path} has a header, but no row")
     if is_ogb and takes_splits and not any(cells.splits):
@@ -102,5 +105,5 @@ def _name_splits(cells: Cells) -> None:
         if name and not cells.splits[row]:
             raise UserError(
                 f"{cells.where(row)} has the split {name[:40]!r}; "
-                "use train, valid or test, or set data.split=random"
+                "use train, valid or test, or train with data.split=random"
             )

@@ -90,6 +90,7 @@ def _conflicts(data: Measurements, molecules: dict[int, str]) -> list[dict[str, 
         {
             "smiles": data.cells.smiles[rows[0]],
             "rows": [data.cells.lines[row] for row in rows],
+            "files": [*dict.fromkeys(data.cells.files[row] for row in rows)],
             "targets": [data.cells.targets[target] for target in np.flatnonzero(differs)],
         }
         for rows in repeats.values()
