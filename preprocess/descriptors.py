@@ -1,7 +1,28 @@
 """Numbers that describe a whole molecule. They are those of RDKit that cost little."""
 
+import numpy as np
 from rdkit import Chem
+from rdkit.Chem import EState, Fragments, rdPartialCharges
 from rdkit.Chem import rdMolDescriptors as rdkit
+
+MAX_ESTATE_ATOMS = 500  # The indices need all distances, which cost the cube of the size.
+
+
+def _extremes(values: list[float]) -> list[float]:
+    """The least and the greatest, with and without sign, of those that are finite; else zeros."""
+    finite = [value for value in values if np.isfinite(value)] or [0.0]
+    return [pick(some) for some in (finite, [*map(abs, finite)]) for pick in (min, max)]
+
+
+def _charges(molecule: Chem.Mol) -> list[float]:
+    rdPartialCharges.ComputeGasteigerCharges(molecule)
+    return _extremes([atom.GetDoubleProp("_GasteigerCharge") for atom in molecule.GetAtoms()])
+
+
+def _estate_indices(molecule: Chem.Mol) -> list[float]:
+    small = molecule.GetNumAtoms() <= MAX_ESTATE_ATOMS
+    return _extremes([*EState.EStateIndices(molecule)] if small else [])
+
 
 _SINGLE = [
     rdkit.CalcExactMolWt,
@@ -23,6 +44,8 @@ _SINGLE = [
     rdkit.CalcNumAliphaticHeterocycles,
     Chem.GetFormalCharge,
     lambda molecule: len(Chem.GetMolFrags(molecule)),
+    # Counts of functional groups
+    *(getattr(Fragments, name) for name in sorted(dir(Fragments)) if name.startswith("fr_")),
 ]
 _SEVERAL = [
     rdkit.CalcCrippenDescriptors,  # logP and molar refractivity
@@ -30,6 +53,8 @@ _SEVERAL = [
     rdkit.SMR_VSA_,
     rdkit.PEOE_VSA_,
     rdkit.MQNs_,  # counts of atoms, bonds, polar groups and rings
+    _charges,
+    _estate_indices,
 ]
 
 

@@ -98,3 +98,19 @@ def test_hydrogens_become_nodes_on_request():
 
 def test_members_take_the_narrowest_type():
     assert [graph_of("C" * n).members.dtype for n in (256, 257)] == [np.uint8, np.uint16]
+
+
+def descriptors_of(*smiles):
+    table = featurise(smiles, FeaturiserSettings(descriptors=True), lenient=True).table
+    return np.array(table["descriptors"].to_pylist())
+
+
+def test_descriptors_do_not_depend_on_the_spelling():
+    first, second = descriptors_of("CC(=O)Oc1ccccc1C(O)=O", "OC(=O)C1=CC=CC=C1OC(C)=O")
+    np.testing.assert_allclose(first, second, atol=1e-5)
+
+
+@pytest.mark.parametrize("smiles", ["*C", "[H+]", "[Og]", "C[Hg]C", OVERVALENT, "C" * 501])
+def test_descriptors_are_finite_for_any_molecule(smiles):
+    (numbers,) = descriptors_of(smiles)
+    assert np.isfinite(numbers).all()
