@@ -288,7 +288,7 @@ def test_a_batch_of_too_many_pairs_is_refused():
         ("delaunay-tiny", "data.points=20-513", "from 3 to 512"),
         ("delaunay-tiny", "data.path=points.csv", "no use for data.path"),
         ("jets", "data.points=20", "no use for data.points"),
-        ("jets", "data.split=time", "jets have no times"),
+        ("jets", "data.split=time", "time is for the source hypergraph"),
         ("jets", "task=molecules", "cannot use data.source=jets"),
         ("quickstart", "model.pairs.soft_f1=1", "is for the task set_to_graph"),
     ],
