@@ -5,12 +5,14 @@ H heads, D channels of a head.
 """
 
 from collections.abc import Container
+from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
 
 from hot.classes import EDGE, EquivalenceClass
 from hot.cpu import Dropout, linear
+from hot.features import FeatureMap, feature_map
 from hot.grouped import attend
 from hot.groups import Groups
 from hot.light import LightLinear, xavier_std
@@ -24,11 +26,18 @@ ByClass = dict[EquivalenceClass, Tensor]  # each [E, W]
 
 class Attention(nn.Module):
     def __init__(
-        self, wiring: Wiring, width: int, attention_width: int, heads: int, dropout: float
+        self,
+        wiring: Wiring,
+        width: int,
+        attention_width: int,
+        heads: int,
+        dropout: float,
+        phi: FeatureMap | None = None,
     ) -> None:
         super().__init__()
         self.wiring, self.attention_width = wiring, attention_width
         self.is_fused = False
+        self.phi = deepcopy(phi)  # If it is a module, each layer learns its own.
         self.head_shape = (heads, head_width(attention_width, heads))
         # Skip, queries and keys are all light maps of x, so they are one map, cut up afterwards.
         self.parts = {
@@ -125,7 +134,8 @@ class Attention(nn.Module):
         ]
         shape = len(bundle) * self.head_shape[0], self.head_shape[1]
         heads = [t.unflatten(1, shape) for t in (query, _joined(keys, bundle, 1), _cat(value, 0))]
-        attended = attend(heads[0], heads[1], heads[2], self.plan(first, structure), projection)
+        plan, phi = self.plan(first, structure), self.phi or feature_map
+        attended = attend(heads[0], heads[1], heads[2], plan, projection, phi)
         pieces = attended.flatten(1).split(self.attention_width, 1)
         return {
             c: turned(piece, c.out_slots != first.out_slots)
@@ -150,6 +160,8 @@ def fuse_attention(model: nn.Module, fused: bool = True) -> None:
     """Makes kernel attention one Triton operator, for a model on a GPU."""
     for module in model.modules():
         if isinstance(module, Attention):
+            if fused and module.phi:
+                raise ValueError("the fused operator has the default feature map built in")
             module.is_fused = fused
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from hot.attention import Attention, head_width
 from hot.classes import Order, Signature
 from hot.cpu import Dropout
-from hot.features import Projection
+from hot.features import FeatureMap, Projection
 from hot.light import LightLinear
 from hot.stack import prepare_layers, run_layers, steps_of
 from hot.structure import Structure
@@ -20,6 +20,7 @@ class EncoderLayer(nn.Module):
     """Enc(k→l). Attention into a graph (l = 0) is softmax, whatever `kernel` says.
 
     With `shared_projection` the layer holds no Ω of its own, and `forward` must be given one.
+    `feature_map` replaces φ: from vectors [..., D] and Ω [M, D] to positive features [..., any].
     """
 
     def __init__(
@@ -34,13 +35,15 @@ class EncoderLayer(nn.Module):
         kernel: bool = True,
         dropout: float = 0.0,
         shared_projection: bool = False,
+        feature_map: FeatureMap | None = None,
     ) -> None:
         super().__init__()
         self.signature, self.width = Signature.between(in_order, out_order), width
         outputs, mlp_width = self.signature.out_arities, mlp_width or width
         wiring = Wiring(self.signature, kernel and out_order != 0)
         self.norm1 = nn.LayerNorm(width)
-        self.attention = Attention(wiring, width, attention_width, heads, dropout)
+        phi = feature_map if wiring.kernel else None
+        self.attention = Attention(wiring, width, attention_width, heads, dropout, phi)
         self.norm2 = nn.LayerNorm(width)
         self.mlp1 = LightLinear(Signature(outputs, outputs), width, mlp_width)
         self.mlp2 = LightLinear(Signature(outputs, outputs), mlp_width, width)
@@ -84,6 +87,7 @@ class Encoder(nn.Module):
         mlp_width: int | None = None,
         kernel: bool = True,
         dropout: float = 0.0,
+        feature_map: FeatureMap | None = None,
     ) -> None:
         super().__init__()
         steps = steps_of(orders)
@@ -103,6 +107,7 @@ class Encoder(nn.Module):
                 kernel=kernel,
                 dropout=dropout,
                 shared_projection=True,
+                feature_map=feature_map,
             )
             for in_order, out_order in steps
         )

@@ -4,11 +4,13 @@ Shape letters: D channels of a head, M features.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 FLOOR = 1e-3  # Keeps every attention weight above zero.
+FeatureMap = Callable[[Tensor, Tensor], Tensor]
 
 
 def feature_map(vectors: Tensor, projection: Tensor) -> Tensor:

@@ -4,19 +4,25 @@ Shape letters: Q queries, K keys, V members, P pairs, T tiles or blocks, S rows 
 D channels of a head, M random features.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hot.features import feature_map
+from hot.features import FeatureMap, feature_map
 from hot.pairwise import pair_products, pair_totals
 from hot.plan import FusedPlan, KernelPlan, Plan, SoftmaxPlan, Summaries
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, plan: Plan, projection: Tensor | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    plan: Plan,
+    projection: Tensor | None,
+    phi: FeatureMap = feature_map,
 ) -> Tensor:
     """[Q, H, D], [K, H, D], [V, H, D], Ω [M, D] -> [Q, H, D]. Sums over a hub need fp32."""
     if isinstance(plan, FusedPlan) and projection is not None:
@@ -29,7 +35,10 @@ def attend(
         if isinstance(plan, SoftmaxPlan):
             return _softmax_attention(wide[0], wide[1], wide[2], plan).to(query.dtype)
         if isinstance(plan, KernelPlan) and projection is not None:
-            return _kernel_attention(wide[0], wide[1], wide[2], plan, projection).to(query.dtype)
+            attended = _kernel_attention(
+                wide[0], wide[1], wide[2], plan, lambda u: phi(u, projection)
+            )
+            return attended.to(query.dtype)
     raise ValueError("kernel attention needs a projection")
 
 
@@ -50,31 +59,31 @@ def _softmax_attention(query: Tensor, key: Tensor, value: Tensor, plan: SoftmaxP
 
 
 def _kernel_attention(
-    query: Tensor, key: Tensor, value: Tensor, plan: KernelPlan, projection: Tensor
+    query: Tensor, key: Tensor, value: Tensor, plan: KernelPlan, phi: Callable[[Tensor], Tensor]
 ) -> Tensor:
     pairs, summaries = plan
     value = _with_ones(value)
     if pairs is None:
         totals = value.new_zeros(len(query), *value.shape[1:])
     else:
-        features = feature_map(query, projection), feature_map(key, projection)
+        features = phi(query), phi(key)
         weights = pair_products(*features, pairs.query, pairs.key)
         totals = pair_totals(weights, value, pairs.member, pairs.query, len(query))
     if summaries is not None:
-        summarised = _summary_totals(query, key, value, summaries, projection)
+        summarised = _summary_totals(query, key, value, summaries, phi)
         totals = _add_tiles(totals, summarised, summaries.queries.rows, summaries.queries.is_real)
     return _normalise(totals)
 
 
 def _summary_totals(
-    query: Tensor, key: Tensor, value: Tensor, plan: Summaries, projection: Tensor
+    query: Tensor, key: Tensor, value: Tensor, plan: Summaries, phi: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """Takes Σ φ(k) valueᵀ once a group, and reads it from each query. -> [T, H, S, D + 1]"""
     values = _tiled(value, plan.members.rows) * plan.members.is_real[:, None, :, None]
-    parts = values.mT @ feature_map(_tiled(key, plan.keys), projection)  # [T, H, D + 1, M]
+    parts = values.mT @ phi(_tiled(key, plan.keys))  # [T, H, D + 1, M]
     summary = parts.new_zeros(plan.num_groups, *parts.shape[1:])
     summary = summary.index_add(0, plan.members.group, parts).index_select(0, plan.queries.group)
-    return feature_map(_tiled(query, plan.queries.rows), projection) @ summary.mT
+    return phi(_tiled(query, plan.queries.rows)) @ summary.mT
 
 
 def _tiled(table: Tensor, rows: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Settings, tasks, training, tracking, the registry and the command line.
 
-`load_model` and `predict` are public. The modules are not.
+`load_model` and `predict` are public. So is `pipeline.extend`; the other modules are not.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,11 +20,13 @@ def load_model(
     *,
     workdir: _Model = "hot-work",
     tracking_uri: str | None = None,
+    trust_code: bool = False,
 ) -> Callable[[Any], "pd.DataFrame"]:
     """A function from rows to their predictions. It starts neither Ray nor DeepSpeed.
 
     `model` is what `hot predict` takes, or a list of such for an ensemble. Rows are a list of
-    SMILES, or whatever makes a DataFrame.
+    SMILES, or whatever makes a DataFrame; graphs are a dictionary of tables. `trust_code` lets
+    a model run the code that it was trained with.
     """
     import pandas as pd
 
@@ -36,9 +38,13 @@ def load_model(
     places = validated(Places, {"workdir": str(workdir), "mlflow": {"tracking_uri": tracking_uri}})
     if not (references := [model] if isinstance(model, str | PathLike) else model):
         raise ValueError("the list of models is empty")
-    predictor = Predictor(*(open_model(str(reference), places) for reference in references))
+    predictor = Predictor(
+        *(open_model(str(reference), places, bool(trust_code)) for reference in references)
+    )
 
     def predict_rows(rows: Any) -> pd.DataFrame:
+        if predictor.takes_tables and isinstance(rows, dict):
+            return predictor.predict_frame(rows)
         is_one_row = isinstance(rows, dict) and all(map(pd.api.types.is_scalar, rows.values()))
         frame = pd.DataFrame([rows] if is_one_row or isinstance(rows, str) else rows)
         is_list = isinstance(rows, pd.Series) or [*frame.columns] in ([0], [])
@@ -54,6 +60,9 @@ def predict(
     *,
     workdir: _Model = "hot-work",
     tracking_uri: str | None = None,
+    trust_code: bool = False,
 ) -> "pd.DataFrame":
     """Loads a model as `load_model` does, and gives the rows with their predictions."""
-    return load_model(model, workdir=workdir, tracking_uri=tracking_uri)(rows)
+    return load_model(model, workdir=workdir, tracking_uri=tracking_uri, trust_code=trust_code)(
+        rows
+    )

@@ -64,7 +64,7 @@ def _score(
     for converted in _labelled(task, model, data, split, places):
         rejected += converted.rejected
         remarks += [converted.remark] if converted.remark else []
-        rows += len(converted.table)
+        rows += task.count_rows(converted.table)
         for batch in task.evaluation_batches(converted.table) if len(converted.table) else []:
             parts.append(gather_outputs(task, model, [batch], Ranks()))
             on_rows(len(batch))

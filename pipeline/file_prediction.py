@@ -38,7 +38,9 @@ def predict(
         target: Path | IO[bytes] = output or sys.stdout.buffer
         if predictor.own_rows:
             if on_ray:
-                raise UserError("--ray is for molecules and hyperedges; sets are scored here")
+                raise UserError(
+                    "--ray is for molecules and hyperedges; sets and graphs are scored here"
+                )
             pieces = _own_rows(predictor.own_rows(path, console.say), counts)
         else:
             table = stack.enter_context(open_table(path, predictor.columns_in))
@@ -78,7 +80,8 @@ def export_embeddings(model: StoredModel, output: Path | None, console: Console)
 def _own_rows(answers: Iterator[Columns], counts: Counter[str]) -> Iterator[Rows]:
     for columns in answers:
         rows = list(zip(*columns.values(), strict=True))
-        counts.update(rows=len(rows), failed=sum(None in row for row in rows))
+        failed = map(bool, columns["error"]) if "error" in columns else (None in r for r in rows)
+        counts.update(rows=len(rows), failed=sum(failed))
         yield rows
 
 

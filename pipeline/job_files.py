@@ -13,6 +13,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 
 from pipeline import remote
+from pipeline.code_files import gather_code
 from pipeline.settings import Job, Places
 from preprocess.errors import UserError
 
@@ -73,7 +74,13 @@ def load_job(name: str, overrides: Sequence[str] = ()) -> Job:
     tree = _parse_yaml(text, str(path))
     if not isinstance(tree, dict):
         raise UserError(f"{path} is no job file: it should hold `key: value` lines")
-    return validated(Job, {"name": path.stem} | _without_empty_sections(tree), overrides)
+    job = validated(Job, {"name": path.stem} | _without_empty_sections(tree), overrides)
+    if job.code:
+        raise UserError("`code` is no setting; name your classes as MODULE:CLASS")
+    if job.own_classes:
+        beside = Path() if name in shipped_jobs() else path.parent
+        return job.model_copy(update={"code": gather_code(job.own_classes, beside)})
+    return job
 
 
 def load_places(overrides: Sequence[str]) -> Places:
@@ -88,7 +95,7 @@ def setting_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in model.model_fields.items():
         if isinstance(field.default, BaseModel):
             yield from setting_keys(type(field.default), f"{prefix}{name}.")
-        else:
+        elif name != "code":
             yield prefix + name
 
 

@@ -1,23 +1,23 @@
-"""Opens what a user calls MODEL. This reads weights and JSON, and runs no code from a model."""
+"""Opens what a user calls MODEL. No code from a model runs unless it is trusted."""
 
 import sys
 
-from pipeline.model_files import DESCRIPTION, StoredModel
+from pipeline.model_files import DESCRIPTION, StoredModel, Trust
 from pipeline.settings import Places
 from pipeline.training.checkpoints import Checkpoints
 from preprocess.errors import UserError
 from preprocess.storage import Location
 
 
-def open_model(reference: str, places: Places) -> StoredModel:
+def open_model(reference: str, places: Places, trust: Trust = None) -> StoredModel:
     """A registry URI, a pulled folder, a checkpoint or a run's folder, which gives its best."""
     if reference.startswith("models:"):
         from pipeline import registry
         from pipeline.mlflow_access import explained
 
         with explained(places), registry.fetched(places, reference) as copy:
-            return _read_folder(Location.of(copy), reference)
-    return _read_folder(Location.of(reference), reference)
+            return _read_folder(Location.of(copy), reference, trust)
+    return _read_folder(Location.of(reference), reference, trust)
 
 
 def exact_reference(reference: str, places: Places) -> str:
@@ -43,14 +43,14 @@ def _stored_in(folder: Location) -> Location | None:
     return next((place for place in places if (place / DESCRIPTION).is_file()), None)
 
 
-def _read_folder(folder: Location, name: str) -> StoredModel:
+def _read_folder(folder: Location, name: str, trust: Trust) -> StoredModel:
     if folder.is_folder():
         if place := _stored_in(folder):
-            return StoredModel.read(place)
+            return StoredModel.read(place, trust)
         checkpoints = Checkpoints(folder / "checkpoints")  # of a run that is not finished
         progress = checkpoints.newest(lambda warning: print(warning, file=sys.stderr))
         if progress.step:
-            return StoredModel.read(checkpoints.at(progress.best_step or progress.step))
+            return StoredModel.read(checkpoints.at(progress.best_step or progress.step), trust)
     raise UserError(
         f"{name} is not a model of this project; "
         "give models:/NAME/VERSION, models:/NAME@ALIAS, a pulled folder or a checkpoint"

@@ -1,10 +1,11 @@
 """A model's architecture, as a job names it."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from preprocess.settings import Settings
+from preprocess.own_code import is_own
+from preprocess.settings import Options, Settings, one_of
 
 
 class HyperedgeSettings(Settings):
@@ -25,15 +26,27 @@ class PairSettings(Settings):
     soft_f1: float = Field(default=0.0, ge=0)
 
 
-class MoleculeSettings(Settings):
+class TargetSettings(Settings):
     loss: Literal["l1", "squared"] = "l1"
     coverage: float = Field(default=0.9, gt=0, lt=1)
+
+
+class MoleculeSettings(TargetSettings):
     head_width: int = Field(default=256, ge=1, le=16384)
+
+
+class GraphSettings(TargetSettings):
+    order: int = Field(default=3, ge=2, le=3)
+    triple_layers: int = Field(default=1, ge=1, le=256)
+    label_inputs: bool = True
+    label_hops: int = Field(default=4, ge=1, le=64)
+    hidden_share: float = Field(default=0.2, gt=0, lt=1)
 
 
 # What a fine-tuned model takes from its parent.
 ENCODER_KEYS = [
     "kind",
+    "options",
     "attention",
     "layers",
     "width",
@@ -49,7 +62,8 @@ ENCODER_KEYS = [
 class ModelSettings(Settings):
     init: str | None = Field(default=None, min_length=1)
     freeze: bool = False
-    kind: Literal["encoder", "mlp", "laplacian"] = "encoder"
+    kind: Annotated[str, one_of("encoder", "mlp", "laplacian")] = "encoder"
+    options: Options = Field(default_factory=dict)
     attention: Literal["kernel", "softmax"] = "kernel"
     layers: int = Field(default=8, ge=0, le=256)
     width: int = Field(default=256, ge=1, le=16384)
@@ -61,6 +75,7 @@ class ModelSettings(Settings):
     eigenvectors: int = Field(default=8, ge=1, le=256)
     dropout: float = Field(default=0.1, ge=0, lt=1)
     molecules: MoleculeSettings = MoleculeSettings()
+    graphs: GraphSettings = GraphSettings()
     hyperedges: HyperedgeSettings = HyperedgeSettings()
     pairs: PairSettings = PairSettings()
 
@@ -69,6 +84,12 @@ class ModelSettings(Settings):
         for width, heads in [("attention_width", "heads"), ("readout_width", "readout_heads")]:
             if getattr(self, width) % getattr(self, heads):
                 raise ValueError(f"model.{width} must be a multiple of model.{heads}")
+        return self
+
+    @model_validator(mode="after")
+    def _options_have_a_reader(self) -> Self:
+        if self.options and not is_own(self.kind):
+            raise ValueError("model.options are for a model.kind of your own")
         return self
 
     @model_validator(mode="after")

@@ -2,7 +2,7 @@
 
 from pipeline.console import Console
 from pipeline.job_files import validated
-from pipeline.model_settings import ENCODER_KEYS
+from pipeline.model_settings import ENCODER_KEYS, ModelSettings
 from pipeline.runs import Parent
 from pipeline.settings import Job
 from preprocess.errors import UserError
@@ -16,12 +16,15 @@ def adopt_parent(job: Job, storage: Location, console: Console) -> tuple[Job, Pa
 
     assert job.model.init
     name = exact_reference(job.model.init, job)
-    stored = open_model(name, job)
+    stored = open_model(name, job, job.code)
     if stored.task_name != job.task:
         raise UserError(f"model.init: {name} is for the task {stored.task_name}, not {job.task}")
     spec, checksum, settings = stored.task.spec, stored.weights_checksum(), job.model_dump()
     inherited = [
-        (settings["model"], {key: spec["architecture"][key] for key in ENCODER_KEYS}),
+        (
+            settings["model"],
+            ModelSettings(**spec["architecture"]).model_dump(include={*ENCODER_KEYS}),
+        ),
         (
             settings["data"]["featuriser"],
             {k: spec["featuriser"][k] for k in ("hydrogens", "stereo")},

@@ -34,14 +34,15 @@ class Predictor:
             prediction = first.task.predictor(first.build())
             self.output_columns = first.task.output_columns
         self.number_columns = first.task.number_columns
-        self._columns_in, self.predict_columns, self.own_rows = prediction
+        self._columns_in, self.predict_columns, self.own_rows, self.takes_tables = prediction
 
     def __reduce__(self) -> tuple[Any, tuple[()]]:
         return self._again, ()
 
     @classmethod
     def open(cls, folder: str) -> "Predictor":
-        return cls(StoredModel.read(Location.of(folder)))
+        """For `mlflow.pyfunc`, which runs a model's code in any case."""
+        return cls(StoredModel.read(Location.of(folder), trust=True))
 
     def columns_in(self, candidates: list[list[str]]) -> Sequence[str]:
         if self._smiles:
@@ -50,8 +51,11 @@ class Predictor:
 
     def predict_rows(self, rows: list[dict[str, str]]) -> list[dict[str, Any]]:
         """Without the cells that are None."""
-        columns = self.columns_in([list(row) for row in rows])
-        made = self.predict_columns({name: [row.get(name, "") for row in rows] for name in columns})
+        if self.takes_tables:
+            made = self.takes_tables(rows)
+        else:
+            columns = self.columns_in([list(row) for row in rows])
+            made = self.predict_columns({n: [row.get(n, "") for row in rows] for n in columns})
         found = [
             {name: cell for name, cell in zip(made, cells, strict=True) if cell is not None}
             for cells in zip(*made.values(), strict=True)
@@ -59,6 +63,11 @@ class Predictor:
         return found if self.own_rows else [a | b for a, b in zip(rows, found, strict=True)]
 
     def predict_frame(self, frame: "pd.DataFrame") -> "pd.DataFrame":
+        numbers = {name: kind for name, kind in self.output_columns.items() if kind is float}
+        if self.takes_tables:
+            import pandas as pd
+
+            return pd.DataFrame(self.takes_tables(frame)).astype(numbers)
         header, given = [*map(str, frame.columns)], {}
         for name in self.columns_in([header]):
             if len(places := places_of(name, header)) != 1:
@@ -66,7 +75,6 @@ class Predictor:
             cells = frame.iloc[:, places[0]].astype(object)
             given[name] = cells.where(cells.notna(), None).tolist()
         inputs = {name: list(map(as_text, cells)) for name, cells in given.items()}
-        numbers = {name: kind for name, kind in self.output_columns.items() if kind is float}
         outputs = self.predict_columns(inputs)
         if not self.own_rows:
             self.require_room(header, "the DataFrame")

@@ -13,14 +13,20 @@ from preprocess.errors import UserError
 
 
 def require_no_worse(
-    new: Any, present: Any, data: str | None, split: str, places: Places, console: Console
+    new: Any,
+    present: Any,
+    data: str | None,
+    split: str,
+    places: Places,
+    console: Console,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Compares two versions by the new one's selection metric, on that split of `data` or else
     of the shards that they share. Gives both values."""
     uris = [registry.version_uri(version) for version in (new, present)]
-    models = [open_model(uri, places) for uri in uris]
+    models = [open_model(uri, places, trust_code) for uri in uris]
     task, other = (model.task for model in models)
-    if type(task) is not type(other) or _targets(task) != _targets(other):
+    if models[0].task_name != models[1].task_name or _targets(task) != _targets(other):
         raise UserError(f"{' and '.join(uris)} predict different things, and cannot be compared")
     if data is None and models[0].origin["shards"] != models[1].origin["shards"]:
         raise UserError(

@@ -26,7 +26,10 @@ _CARRIED_CODE = [
     "preprocess/**/*.py",
     "pipeline/tasks/**/*.py",
     "pipeline/model_*.py",
-    *(f"pipeline/{name}.py" for name in ("__init__", "ensemble", "predictor", "settings")),
+    *(
+        f"pipeline/{name}.py"
+        for name in ("__init__", "ensemble", "extend", "predictor", "settings")
+    ),
 ]
 
 
@@ -138,6 +141,13 @@ def _log_model(model: "StoredModel", run_id: str) -> Any:
             # No index serves a local version such as `+cpu`.
             pip_requirements=[
                 f"{package}=={metadata.version(package).partition('+')[0]}"
-                for package in sorted([*REQUIREMENTS, *task.requirements])
+                for package in sorted({*REQUIREMENTS, *task.requirements, *_imported_by(model)})
             ],
         )
+
+
+def _imported_by(model: "StoredModel") -> list[str]:
+    """The installed packages that a model's own code needs, apart from those for training."""
+    holders = metadata.packages_distributions() if model.code else {}
+    names = {*(model.code.imports if model.code else [])} - {"deepspeed", "mlflow", "ray"}
+    return [package for name in names for package in holders.get(name, [])]

@@ -13,6 +13,7 @@ from preprocess.nodes import release, require_release
 Stage = Literal["run", "preprocess"]
 PREFIX = "encoded:"
 MAX_DECODED_BYTES = 2**20
+MAX_ENCODED_BYTES = 120_000  # Linux takes 128 KiB in one argument.
 # Those of pyarrow, which is too slow to import here. It also takes fsspec+PROTOCOL.
 SCHEMES = ("s3", "gs", "gcs", "abfs", "abfss", "hdfs", "viewfs", "hf", "file")
 # Ray's own 3 seconds would end a stopped driver before its checkpoint.
@@ -27,7 +28,12 @@ def entrypoint(job: Job, stage: Stage) -> str:
         settings.setdefault("mlflow", {})["tracking_uri"] = _lasting_registry(job)
     _refuse_credentials(settings)
     packed = zlib.compress(json.dumps({"release": release(), "settings": settings}).encode())
-    return f"hot {stage} {PREFIX}{base64.urlsafe_b64encode(packed).decode()}"
+    if len(encoded := base64.urlsafe_b64encode(packed).decode()) > MAX_ENCODED_BYTES:
+        raise UserError(
+            "the job and its code are too large for a command line; "
+            "install the code as a package, here and on the cluster"
+        )
+    return f"hot {stage} {PREFIX}{encoded}"
 
 
 def decode(argument: str) -> dict[str, Any]:

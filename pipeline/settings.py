@@ -9,15 +9,27 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from pipeline.model_settings import ModelSettings
-from preprocess.settings import DataSettings, Settings, as_range, count_or_range
+from preprocess.own_code import OwnCode, is_own
+from preprocess.settings import DataSettings, Settings, as_range, count_or_range, one_of
 
 TASKS = {
+    "graphs": "pipeline.tasks.graphs:GraphProperties",
     "hyperedges": "pipeline.tasks.hyperedges:HyperedgePrediction",
     "molecules": "pipeline.tasks.molecules:MoleculeProperties",
     "set_to_graph": "pipeline.tasks.set_to_graph:SetToGraph",
 }
-_TASK_OF_SOURCE = {"delaunay": "set_to_graph", "hypergraph": "hyperedges", "jets": "set_to_graph"}
-_TASK_OF_SECTION = {"hyperedges": "hyperedges", "molecules": "molecules", "pairs": "set_to_graph"}
+_TASK_OF_SOURCE = {
+    "delaunay": "set_to_graph",
+    "graphs": "graphs",
+    "hypergraph": "hyperedges",
+    "jets": "set_to_graph",
+}
+_TASK_OF_SECTION = {
+    "graphs": "graphs",
+    "hyperedges": "hyperedges",
+    "molecules": "molecules",
+    "pairs": "set_to_graph",
+}
 
 # MLflow's own limits, checked here so that they do not end a run after its training.
 ModelName = Annotated[str, Field(pattern=r"^[^/:@\s]([^/:@]*[^/:@\s])?$", max_length=200)]
@@ -41,6 +53,7 @@ class Recipe(Settings):
     clip: float = Field(default=5.0, ge=0)
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     validate_every: int | None = Field(default=None, ge=1)
+    min_validate_every: int = Field(default=1, ge=1)
 
     def batch_rows(self, rows: int) -> int:
         """Of a global batch, if the split has this many."""
@@ -48,6 +61,9 @@ class Recipe(Settings):
 
     def steps_per_epoch(self, rows: int) -> int:
         return math.ceil(rows / self.batch_rows(rows))
+
+    def steps_per_validation(self, rows: int) -> int:
+        return self.validate_every or max(self.min_validate_every, self.steps_per_epoch(rows))
 
     def total_steps(self, rows: int) -> int:
         return self.steps or max(self.min_steps, self.epochs * self.steps_per_epoch(rows))
@@ -131,17 +147,26 @@ class Places(Settings):
 
 class Job(Places):
     name: ModelName
-    task: Literal[*TASKS] = "molecules"  # type: ignore[valid-type]
+    task: Annotated[str, one_of(*TASKS)] = "molecules"
     seed: int = Field(default=0, ge=0)
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
     examples: list[dict[str, str]] = Field(default_factory=list)
+    code: OwnCode | None = None  # No setting: it is gathered when the job is loaded.
+
+    @property
+    def own_classes(self) -> list[str]:
+        return sorted({*filter(is_own, [self.task, self.data.source, self.model.kind])})
 
     @model_validator(mode="after")
     def _suits_the_task(self) -> Self:
         is_hyperedges, model = self.task == "hyperedges", self.model
-        if self.task != _TASK_OF_SOURCE.get(self.data.source, "molecules"):
+        if is_own(self.task):
+            return self
+        if not is_own(self.data.source) and self.task != _TASK_OF_SOURCE.get(
+            self.data.source, "molecules"
+        ):
             raise ValueError(f"the task {self.task} cannot use data.source={self.data.source}")
         for section, task in _TASK_OF_SECTION.items():
             if task != self.task and getattr(model, section).model_dump(exclude_defaults=True):
@@ -157,10 +182,8 @@ class Job(Places):
     @model_validator(mode="after")
     def _can_be_accelerated(self) -> Self:
         train, model = self.train, self.model
-        if (train.compile or train.fused) and (model.kind, model.attention) != (
-            "encoder",
-            "kernel",
-        ):
+        is_kernel = model.kind not in ("mlp", "laplacian") and model.attention == "kernel"
+        if (train.compile or train.fused) and not is_kernel:
             raise ValueError(
                 "train.compile and train.fused are for the encoder with kernel attention"
             )
@@ -181,5 +204,7 @@ class Job(Places):
             include={"task": True, "seed": True, "model": True, "train": dict.fromkeys(keys, True)},
             exclude_defaults=not with_defaults,
         )
+        if self.code:
+            identity["code"] = self.code.checksum
         identity.setdefault("train", {})["steps"] = self.train.total_steps(rows)
         return identity

@@ -12,6 +12,7 @@ from pipeline.session import session
 from pipeline.settings import Job
 from preprocess.build import ShardBuild
 from preprocess.errors import DamagedFile, UserError
+from preprocess.own_code import is_own, own_class
 from preprocess.shards import MANIFEST, Manifest, damage_error
 from preprocess.sources import open_source
 from preprocess.storage import Location
@@ -23,6 +24,9 @@ ROWS_SHOWN = 5
 def run_job(job: Job, *, preprocess: bool, train: bool) -> Report:
     if train and find_spec("deepspeed") is None:
         raise UserError("training needs DeepSpeed, which this project installs on Linux only")
+    if job.code:
+        job.code.trust()
+        _check_own_classes(job)
     source, parent = open_source(job.data), None
     storage = Location.of(job.storage_uri).proven()
     if job.model.init:
@@ -30,7 +34,7 @@ def run_job(job: Job, *, preprocess: bool, train: bool) -> Report:
 
         job, parent = adopt_parent(job, storage, Console(sys.stderr))
         source = open_source(job.data)  # The parent has a say in the features.
-    build = ShardBuild(source, storage)
+    build = ShardBuild(source, storage, job.code)
     with session(job, job.train.worker_range[1]) as (console, cluster):
         # Workers check their own copies, so the driver need not fetch every shard before them.
         manifest, damaged = _existing_shards(build, by_size=train and not storage.is_local)
@@ -62,6 +66,17 @@ def run_job(job: Job, *, preprocess: bool, train: bool) -> Report:
 def shard_report(folder: Location, manifest: Manifest) -> Report:
     report = {"shards": str(folder), "rows": manifest.rows, "rejected": len(manifest.rejected)}
     return report | manifest.summary.get("counts", {})
+
+
+def _check_own_classes(job: Job) -> None:
+    """Here, before any shard is written."""
+    from torch import nn
+
+    from pipeline.tasks import task_class
+
+    task_class(job.task)
+    if is_own(job.model.kind):
+        own_class(job.model.kind, nn.Module)
 
 
 def _existing_shards(build: ShardBuild, *, by_size: bool) -> tuple[Manifest | None, list[str]]:

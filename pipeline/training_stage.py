@@ -77,7 +77,7 @@ def _register(run: Run, tracker: Tracker, result: Any) -> str:
     from pipeline.model_files import StoredModel
 
     tracker.finish(result)
-    model = StoredModel.read(run.model)
+    model = StoredModel.read(run.model, run.job.code)
     uri = registry.register(run.job, model, run.job.model_name, tracker.run_id, result["metrics"])
     tracker.end("FINISHED")
     return uri
@@ -88,7 +88,7 @@ def _predict_examples(job: Job, uri: str) -> list[dict[str, Any]]:
     from pipeline.model_references import open_model
     from pipeline.predictor import Predictor
 
-    return Predictor(open_model(uri, job)).predict_rows(job.examples)
+    return Predictor(open_model(uri, job, job.code)).predict_rows(job.examples)
 
 
 def _how_to_see(tracking_uri: str) -> str:

@@ -1,5 +1,6 @@
 """Turns a source into a folder of shards with Ray Data, doing only what is not there yet."""
 
+import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import pyarrow as pa
 
 from preprocess.errors import UserError
-from preprocess.graphs import column_matrix
+from preprocess.graphs import rows_of
 from preprocess.nodes import release, require_release, this_node, unseen_storage
+from preprocess.own_code import OwnCode, is_own
 from preprocess.shards import FORMAT_VERSION, MANIFEST, Manifest, Moments, Shard, encode_shard
 from preprocess.sources import Source
 from preprocess.storage import Location, checksum, fingerprint
@@ -17,17 +19,28 @@ PENDING = "pending"
 
 
 class ShardBuild:
-    def __init__(self, source: Source, storage: Location) -> None:
-        self.source = source
+    def __init__(self, source: Source, storage: Location, code: OwnCode | None = None) -> None:
+        self.source, self._code = source, code if is_own(source.settings.source) else None
         self.description = {
+            "dataset": source.settings.source,
             "source": source.settings.source,
             "max_rows": source.settings.max_rows,
             "shard_rows": source.settings.shard_rows,
             "targets": source.targets,
             **source.describe(),
+            **({"code": self._code.checksum} if self._code else {}),
         }
         self.fingerprint = fingerprint([FORMAT_VERSION, self.description])
         self.folder = storage / "shards" / self.fingerprint
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A user's source can be rebuilt only once its code is there."""
+        return vars(self) | {"source": pickle.dumps(self.source)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["_code"]:
+            state["_code"].trust()
+        vars(self).update(state, source=pickle.loads(state["source"]))
 
     def manifest(self) -> Manifest | None:
         return Manifest.read(self.folder) if (self.folder / MANIFEST).is_file() else None
@@ -74,7 +87,7 @@ class ShardBuild:
             raise unseen_storage(self.folder)
         converted = self.source.convert(pa.ipc.open_file(staged.read()).read_all())
         data, targets = encode_shard(converted.table), self.source.targets
-        labels: Any = column_matrix(converted.table["targets"]).T if targets else []
+        labels: Any = rows_of(converted.table["targets"]).T if targets else []
         shard = Shard(
             file=file,
             split=file.rpartition("-")[0],

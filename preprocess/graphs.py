@@ -64,6 +64,12 @@ def column_matrix(column: pa.Array | pa.ChunkedArray) -> Array:
     return matrix
 
 
+def rows_of(column: pa.Array | pa.ChunkedArray) -> Array:
+    """[rows, F] of a column of vectors, or of lists of vectors."""
+    is_nested = pa.types.is_list(column.type)
+    return column_matrix(whole_column(column).flatten() if is_nested else column)
+
+
 def offsets_of(counts: Array) -> Array:
     offsets = np.zeros(len(counts) + 1, np.int32)
     np.cumsum(counts, out=offsets[1:])

@@ -10,6 +10,7 @@ from preprocess.errors import UserError
 from preprocess.numbers import Column, is_blank, read_numbers, require_unambiguous
 from preprocess.tables import listed
 
+MAX_TARGETS = 1024
 Kind = Literal["regression", "binary"]
 _CLASS_OF_WORD = {
     word: float(label)
@@ -17,6 +18,12 @@ _CLASS_OF_WORD = {
                  ("negative", "positive")]
     for label, word in enumerate(pair)
 }  # fmt: skip
+
+
+def require_few_targets(targets: list[str], where: object) -> list[str]:
+    if len(targets) > MAX_TARGETS:
+        raise UserError(f"{where} has {len(targets):,} targets; the limit is {MAX_TARGETS:,}")
+    return [*dict.fromkeys(targets)]
 
 
 def kind_of(cells: Sequence[str]) -> Kind:

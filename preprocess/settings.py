@@ -1,13 +1,25 @@
 """What to read and how to featurise it. Imports nothing slow, so a mistake is answered at once."""
 
+import json
 import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    WrapValidator,
+    model_validator,
+)
+
+from preprocess.own_code import is_own
 
 SOURCES = {
     "delaunay": "preprocess.sources.delaunay:DelaunaySource",
+    "graphs": "preprocess.sources.graphs:GraphSource",
     "hypergraph": "preprocess.sources.hypergraph:HypergraphSource",
     "jets": "preprocess.sources.jets:JetSource",
     "nci": "preprocess.sources.nci:Nci",
@@ -26,9 +38,11 @@ MAX_SET_SIZE = 512  # Every pair of a set is scored, and softmax weighs every no
 _COMMON_KEYS = {"source", "max_rows", "shard_rows"}
 _SPLIT_KEYS = {"split", "valid_share", "test_share", "seed"}
 _MOLECULE_KEYS = {"path", "download", "targets", "featuriser"}
+_HYPERGRAPH_KEYS = {"path", "nodes", "header", "columns", *_SPLIT_KEYS}
 _KEYS = {
     "delaunay": {"points", "sets", "seed"},
-    "hypergraph": {"path", "nodes", "header", "columns", *_SPLIT_KEYS},
+    "graphs": {"targets", "inputs", "categories", "numbers", "directed", *_HYPERGRAPH_KEYS},
+    "hypergraph": _HYPERGRAPH_KEYS,
     "jets": {"path", *_SPLIT_KEYS},
     "nci": _MOLECULE_KEYS,
     "pcqm4m": _MOLECULE_KEYS,
@@ -39,6 +53,29 @@ ColumnNames = Annotated[
     list[Annotated[str, Field(pattern=r"\S")]],
     BeforeValidator(lambda names: [names] if isinstance(names, str) else names),
 ]
+
+
+def _typed(value: Any) -> Any:
+    """No type is declared for an option, so text that JSON can read is what JSON makes of it."""
+    if isinstance(value, dict):
+        return {str(key): _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_typed, value)]
+    with suppress(ValueError, TypeError, RecursionError):
+        return float(value) if isinstance(value, float) else json.loads(value)
+    return value
+
+
+Options = Annotated[dict[str, Any], AfterValidator(_typed)]
+
+
+def one_of(*names: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in names and not is_own(name):
+            raise ValueError(f"should be {', '.join(map(repr, names))} or MODULE:CLASS")
+        return name
+
+    return AfterValidator(check)
 
 
 def as_range(count: int | tuple[int, int]) -> tuple[int, int]:
@@ -79,11 +116,15 @@ class SetCounts(Settings):
 
 
 class DataSettings(Settings):
-    source: Literal[*SOURCES] = "pcqm4m"  # type: ignore[valid-type]
+    source: Annotated[str, one_of(*SOURCES)] = "pcqm4m"
+    options: Options = Field(default_factory=dict)
     path: str | None = None
     download: Literal["v1", "v2"] | None = None
     targets: ColumnNames | None = Field(default=None, min_length=1)
     inputs: ColumnNames = Field(default_factory=list)
+    categories: ColumnNames = Field(default_factory=list)
+    numbers: ColumnNames = Field(default_factory=list)
+    directed: bool = False
     smiles: str | None = None
     max_rows: int | None = Field(default=None, ge=1)
     shard_rows: int = Field(default=32768, ge=1, le=2**20)
@@ -105,6 +146,8 @@ class DataSettings(Settings):
 
     @model_validator(mode="after")
     def _source_reads_its_keys(self) -> Self:
+        if is_own(self.source):
+            return self
         read = _COMMON_KEYS | _KEYS[self.source]
         if given := self.model_dump(exclude=read, exclude_defaults=True):
             raise ValueError(f"the source {self.source} has no use for data.{min(given)}")

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -139,6 +140,13 @@ def places_of(name: str, header: Sequence[str]) -> list[int]:
     alike = [place for place, cell in enumerate(header) if plain_name(cell) == plain_name(name)]
     exact = [place for place in alike if header[place].strip() == name]
     return exact if len(exact) == 1 and plain_name(name) != "smiles" else alike
+
+
+def columns_matching(name: str, header: Sequence[str], free: Sequence[str]) -> list[str]:
+    """The column of this name, or else those of the `free` ones that it matches as a pattern."""
+    pattern = plain_name(name).replace("[", "[[]")  # Brackets hold units.
+    exact = [header[place] for place in places_of(name, header)]
+    return exact or [column for column in free if fnmatchcase(plain_name(column), pattern)]
 
 
 def listed(names: Sequence[str], most: int = 30) -> str:

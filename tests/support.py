@@ -85,9 +85,11 @@ def small_run(data, workdir, *overrides):
 def run_of(job):
     """Its shards are written in this process, which spares the tests a start of Ray."""
     storage, parent = Location.of(job.workdir), None
+    if job.code:
+        job.code.trust()
     if job.model.init:
         job, parent = adopt_parent(job, storage, QUIET)
-    build = ShardBuild(open_source(job.data), storage)
+    build = ShardBuild(open_source(job.data), storage, job.code)
     if not build.manifest():
         files = build.stage()
         for file in files:

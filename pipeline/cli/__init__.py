@@ -93,7 +93,7 @@ def jobs(job: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = 
         }
         print_report(titles, as_json)
         return
-    settings = load_job(job).model_dump(exclude={"name"})
+    settings = load_job(job).model_dump(exclude={"name", "code"})
     if as_json:
         print_report(settings, as_json)
         return

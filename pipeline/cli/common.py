@@ -17,6 +17,9 @@ Overrides = Annotated[
 ]
 JobName = Annotated[str, typer.Argument(metavar="JOB", help="A shipped job's name or a YAML file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Run the code that a model was trained with, if any.")
+]
 Model = Annotated[
     str,
     typer.Argument(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.common import AsJson, console, print_report
+from pipeline.cli.common import AsJson, TrustCode, console, print_report
 from pipeline.job_files import is_override, load_places
 from pipeline.settings import Places
 from preprocess.errors import UserError
@@ -23,18 +23,19 @@ ModelsAndInput = Annotated[
 def evaluate(
     arguments: ModelsAndInput,
     split: Annotated[str, typer.Option(help="The split to score.")] = "valid",
+    trust_code: TrustCode = False,
     as_json: AsJson = False,
 ) -> None:
     """Score a model on labelled data.
 
-    INPUT is a shard folder, PCQM4M's folder or zip, a table, a hypergraph, or ROOT files.
+    INPUT is a shard folder, PCQM4M's folder or zip, a table, graphs, a hypergraph, or ROOT files.
     Without it, the model's own shards are used.
     """
     references, data, places = _sort_out(arguments)
     from pipeline import evaluation
     from pipeline.model_references import open_model
 
-    models = [open_model(reference, places) for reference in references]
+    models = [open_model(reference, places, trust_code) for reference in references]
     print_report(evaluation.evaluate(models, data, split, places, console()), as_json)
 
 
@@ -54,9 +55,10 @@ def predict(
     on_ray: Annotated[
         bool | None, typer.Option("--ray/--no-ray", help="Default: Ray Data for a large table.")
     ] = None,
+    trust_code: TrustCode = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write the predictions for INPUT: a table, a folder of tables, or ROOT files."""
+    """Write the predictions for INPUT: a table, a folder of tables, graphs, or ROOT files."""
     if as_json and output is None:
         raise UserError("--json takes standard output, so name a file for the table with -o")
     if output is not None and output.exists() and not output.is_file():
@@ -71,7 +73,7 @@ def predict(
     from pipeline.predictor import Predictor
     from preprocess.storage import Location
 
-    models = [open_model(reference, places) for reference in references]
+    models = [open_model(reference, places, trust_code) for reference in references]
     if data is None:
         report = file_prediction.export_embeddings(models[0], output, console())
     else:

@@ -6,7 +6,15 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.common import AsJson, Model, Overrides, console, print_report, split_arguments
+from pipeline.cli.common import (
+    AsJson,
+    Model,
+    Overrides,
+    TrustCode,
+    console,
+    print_report,
+    split_arguments,
+)
 from pipeline.job_files import load_places
 from preprocess.errors import UserError
 
@@ -62,6 +70,7 @@ def promote(
         str | None, typer.Option(help="Compare on this. Default: the shared shards.")
     ] = None,
     split: Annotated[str, typer.Option(help="The split to compare on.")] = "valid",
+    trust_code: TrustCode = False,
     as_json: AsJson = False,
 ) -> None:
     """Point an alias at a version. ALIAS is `champion` unless given."""
@@ -76,7 +85,9 @@ def promote(
             from pipeline.promotion import require_no_worse
 
             present = client.get_model_version_by_alias(version.name, alias)
-            comparison = require_no_worse(version, present, data, split, places, console())
+            comparison = require_no_worse(
+                version, present, data, split, places, console(), trust_code
+            )
         client.set_registered_model_alias(version.name, alias, version.version)
     report = {"model_uri": f"models:/{version.name}@{alias}", "version": int(version.version)}
     print_report(report | comparison, as_json)
@@ -101,7 +112,12 @@ def pull(
 
 
 @app.command()
-def register(model: Model, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def register(
+    model: Model,
+    overrides: Overrides = None,
+    trust_code: TrustCode = False,
+    as_json: AsJson = False,
+) -> None:
     """Add a checkpoint or a pulled folder as a version.
 
     It takes the name of the job that trained it, unless mlflow.model_name gives another.
@@ -110,7 +126,7 @@ def register(model: Model, overrides: Overrides = None, as_json: AsJson = False)
     from pipeline import mlflow_access, registry, tracking
     from pipeline.model_references import open_model
 
-    stored = open_model(model, places)
+    stored = open_model(model, places, trust_code)
     origin = stored.origin
     with mlflow_access.explained(places):
         run_id = tracking.open_run(places, origin)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from pipeline.settings import TASKS, Job
 from preprocess.errors import UserError
 from preprocess.graphs import Array
+from preprocess.own_code import is_own, own_class
 from preprocess.shards import Manifest
 from preprocess.sources import Converted
 
@@ -42,14 +43,16 @@ class Step(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """The first two run in `mlflow.pyfunc`, and so may import nothing of ours."""
+    """All but `predict_file` run in `mlflow.pyfunc`, and so may import nothing of ours."""
 
     # The columns to read, given the cells of each line that may be the header.
-    columns_in: Callable[[list[list[str]]], list[str]]
-    predict: Callable[[Columns], Columns]  # from those columns, as text, to the output columns
+    columns_in: Callable[[list[list[str]]], list[str]] = lambda _: []
+    predict: Callable[[Columns], Columns] = dict  # from those columns, as text, to the output's
     # Only where the output has rows of its own, and not the input's: gives it piece by piece.
     # It takes a function that warns.
     predict_file: Callable[[Path, Callable[[str], None]], Iterator[Columns]] | None = None
+    # In place of the first two, where the input is several tables: from the caller's DataFrames.
+    predict_frames: Callable[[Any], Columns] | None = None
 
 
 class Task(ABC, Generic[B]):
@@ -129,6 +132,10 @@ class Task(ABC, Generic[B]):
         """For `hot evaluate`, which has no batch size to go by."""
         return map(pa.table, rows.to_batches(EVALUATION_ROWS))
 
+    def count_rows(self, rows: pa.Table) -> int:
+        """How many of the user's rows these shard rows ask about."""
+        return len(rows)
+
     @abstractmethod
     def labelled_rows(self, path: str, split: str, model: nn.Module) -> Iterator[Converted]:
         """A user's labelled data as shard rows, featurised as this model was trained."""
@@ -144,6 +151,8 @@ def shortest_float(number: np.float32) -> float:
 
 
 def task_class(name: str) -> type[Task[Any]]:
+    if is_own(name):
+        return own_class(name, Task)  # type: ignore[type-abstract]
     if name not in TASKS:
         raise UserError(f"this release does not know the task {name!r}")
     found: type[Task[Any]] = pkgutil.resolve_name(TASKS[name])

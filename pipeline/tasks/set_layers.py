@@ -6,12 +6,30 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from hot import EncoderLayer, Linear, SparseTensor, Structure
-from hot.classes import NODE, Order
+from hot.classes import NODE, Order, Signature
 from hot.cpu import Dropout
 from pipeline.model_settings import ModelSettings
+from pipeline.tasks.encoders import build_encoder, prepare_encoder
+from preprocess.own_code import is_own
+
+
+class _OwnLayer(nn.Module):
+    """A user's encoder, of one step, in a layer's place."""
+
+    def __init__(self, size: ModelSettings, order: Order) -> None:
+        super().__init__()
+        self.signature, self.encoder = Signature.between(1, order), build_encoder(size, [1, order])
+
+    def prepare(self, structure: Structure) -> None:
+        prepare_encoder(self.encoder, structure)
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return self.encoder(x)
 
 
 def layer_from_set(size: ModelSettings, order: Order) -> nn.Module:
+    if is_own(size.kind):
+        return _OwnLayer(size, order)
     if size.kind == "mlp":
         return Linear(1, order, size.width, size.width)
     return EncoderLayer(

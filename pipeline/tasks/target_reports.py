@@ -1,6 +1,6 @@
 """Metrics and plots for each target, in the user's units, beside the trivial predictor.
 
-The trivial predictor always answers with the mean of the training labels.
+The trivial predictor always answers with the mean of the training labels, or their shares.
 """
 
 import math
@@ -16,7 +16,7 @@ from pipeline.tasks import Outputs
 from pipeline.tasks.targets import Targets
 from preprocess.graphs import Array
 
-MAX_PANELS, PANELS_ACROSS = 24, 4
+MAX_PANELS, PANELS_ACROSS, MAX_NAMED_CLASSES = 24, 4, 25
 
 
 class _Scored(NamedTuple):
@@ -27,15 +27,17 @@ class _Scored(NamedTuple):
     predictions: Array
     lower: Array
     upper: Array
+    chances: Array | None  # [rows, classes], of a target with named classes
 
 
-def metrics(targets: Targets, outputs: Outputs) -> dict[str, float]:
-    """Each metric's mean over the targets that have it and, for several, `METRIC.TARGET`."""
+def metrics(targets: Targets, outputs: Outputs, by_rank: bool = True) -> dict[str, float]:
+    """Each metric's mean over the targets that have it and, for several, `METRIC.TARGET`.
+    `by_rank` takes a binary target's relative error from its AUC, which ignores the threshold."""
     if not np.isfinite(outputs["prediction"]).all():  # The trainer then stops the run.
         return dict.fromkeys(["mae", "relative_error"], math.nan)
     by_metric, each, keys = defaultdict(list), {}, _metric_keys(targets.names)
     for scored in _labelled(outputs):
-        for metric, value in _target_metrics(targets, scored).items():
+        for metric, value in _target_metrics(targets, scored, by_rank).items():
             by_metric[metric].append(value)
             if len(keys) > 1:
                 each[f"{metric}.{keys[scored.place]}"] = value
@@ -54,35 +56,57 @@ def remarks(targets: Targets, split: str, outputs: Outputs) -> list[str]:
 
 
 def plot(targets: Targets, split: str, outputs: Outputs, folder: Path) -> None:
-    """`parity-SPLIT.png` for measurements, and `curves-SPLIT.png` for classes."""
+    """`parity-SPLIT.png` for measurements, `curves-SPLIT.png` for binary targets, and
+    `confusion-SPLIT.png` for named classes."""
     from matplotlib.figure import Figure
 
-    for name, is_binary, draw in [("parity", False, _draw_parity), ("curves", True, _draw_curves)]:
-        panels = [s for s in _labelled(outputs) if targets.is_binary[s.place] == is_binary]
-        if not (panels := [s for s in panels if np.ptp(s.labels) or not is_binary][:MAX_PANELS]):
+    kinds = [*targets.kinds.values()]
+    for name, kind, draw in [
+        ("parity", "regression", _draw_parity),
+        ("curves", "binary", _draw_curves),
+        ("confusion", "multiclass", _draw_confusion),
+    ]:
+        panels = [s for s in _labelled(outputs) if kinds[s.place] == kind]
+        if not (panels := [s for s in panels if np.ptp(s.labels) or kind != "binary"][:MAX_PANELS]):
             continue
         across, down = min(len(panels), PANELS_ACROSS), math.ceil(len(panels) / PANELS_ACROSS)
         figure = Figure(figsize=(4.5 * across, 4.5 * down), layout="constrained")
         for number, scored in enumerate(panels, start=1):
             axes = figure.add_subplot(down, across, number)
-            draw(axes, scored, targets.mean[scored.place])
+            draw(axes, scored, targets)
             title = f"{targets.names[scored.place][:44]}\n{split}, {len(scored.labels):,} labels"
             axes.set_title(title, parse_math=False)
-            axes.legend(loc="lower right")
         figure.savefig(folder / f"{name}-{split}.png", dpi=110)
 
 
-def _target_metrics(targets: Targets, scored: _Scored) -> dict[str, float]:
+def _target_metrics(targets: Targets, scored: _Scored, by_rank: bool) -> dict[str, float]:
+    if scored.chances is not None:
+        return _named_class_metrics(scored.labels, scored.chances, targets.shares(scored.place))
     labels, is_binary = scored.labels, targets.is_binary[scored.place]
     measure = _class_metrics if is_binary else _regression_metrics
     found = measure(labels, scored.predictions)
     trivial = measure(labels, np.full(len(labels), targets.mean[scored.place]))
     # 0 is perfect and 1 is no better than a constant, so targets of any kind can be averaged.
     relative = _rmse(labels, scored.predictions) / (labels.std() or targets.scale[scored.place])
-    found["relative_error"] = 2 * (1 - found["auc"]) if "auc" in found else float(relative)
+    found["relative_error"] = (
+        2 * (1 - found["auc"]) if by_rank and "auc" in found else float(relative)
+    )
     if not np.isnan(scored.lower).any():
         found["coverage"] = float(((scored.lower <= labels) & (labels <= scored.upper)).mean())
     return found | {f"trivial_{metric}": value for metric, value in trivial.items()}
+
+
+def _named_class_metrics(labels: Array, chances: Array, shares: Array) -> dict[str, float]:
+    def measure(chances: Array) -> dict[str, float]:
+        found = {"accuracy": float((chances.argmax(1) == labels).mean())}
+        return _class_metrics(labels, chances[:, 1]) | found if len(shares) == 2 else found
+
+    truth, trivial = np.eye(len(shares))[labels.astype(int)], np.broadcast_to(shares, chances.shape)
+    # The root of the Brier score. Accuracy moves in steps, and the loss rises as soon as a model
+    # grows sure of itself, while its choices still improve.
+    relative = _rmse(truth, chances) / (_rmse(truth, trivial) or 1)
+    beside = {f"trivial_{metric}": value for metric, value in measure(trivial).items()}
+    return measure(chances) | {"relative_error": relative} | beside
 
 
 def _regression_metrics(labels: Array, predictions: Array) -> dict[str, float]:
@@ -94,22 +118,25 @@ def _class_metrics(labels: Array, predictions: Array) -> dict[str, float]:
     from sklearn.metrics import average_precision_score, roc_auc_score
 
     measures = {"auc": roc_auc_score, "aupr": average_precision_score} if np.ptp(labels) else {}
-    return {metric: float(measure(labels, predictions)) for metric, measure in measures.items()}
+    found = {metric: float(measure(labels, predictions)) for metric, measure in measures.items()}
+    return found | {"accuracy": float(((predictions > 0.5) == labels).mean())}
 
 
 def _rmse(labels: Array, predictions: Array) -> float:
     return math.sqrt(np.square(labels - predictions).mean())
 
 
-def _draw_parity(axes: Any, scored: _Scored, mean: float) -> None:
+def _draw_parity(axes: Any, scored: _Scored, targets: Targets) -> None:
+    mean = targets.mean[scored.place]
     axes.scatter(scored.labels, scored.predictions, s=8, alpha=0.5, linewidths=0, label="model")
     axes.axline((mean, mean), slope=1, color="black", linewidth=0.8)
     axes.axhline(mean, color="grey", linestyle=":", label="training mean")
     axes.set(xlabel="label", ylabel="prediction")
     axes.set_aspect("equal", adjustable="datalim")
+    axes.legend(loc="lower right")
 
 
-def _draw_curves(axes: Any, scored: _Scored, _mean: float) -> None:
+def _draw_curves(axes: Any, scored: _Scored, _targets: Targets) -> None:
     from sklearn.metrics import precision_recall_curve, roc_curve
 
     precision, recall, _ = precision_recall_curve(scored.labels, scored.predictions)
@@ -119,13 +146,34 @@ def _draw_curves(axes: Any, scored: _Scored, _mean: float) -> None:
     axes.axhline(scored.labels.mean(), color="C0", linestyle=":", label="by chance")
     axes.plot([0, 1], [1, 0], color="C1", linestyle=":")
     axes.set(xlabel="recall")
+    axes.legend(loc="lower right")
+
+
+def _draw_confusion(axes: Any, scored: _Scored, targets: Targets) -> None:
+    names = targets.classes[scored.place]
+    counts = np.zeros((len(names), len(names)))
+    np.add.at(counts, (scored.labels.astype(int), scored.predictions.astype(int)), 1)
+    axes.figure.colorbar(axes.imshow(counts, cmap="Blues"), shrink=0.8)
+    axes.set(xlabel="prediction", ylabel="label")
+    if len(names) <= MAX_NAMED_CLASSES:
+        axes.set_xticks(range(len(names)), [n[:16] for n in names], rotation=90, parse_math=False)
+        axes.set_yticks(range(len(names)), [n[:16] for n in names], parse_math=False)
 
 
 def _labelled(outputs: Outputs) -> Iterator[_Scored]:
     for place, labels in enumerate(outputs["label"].T):
         if (known := ~np.isnan(labels)).any():
             keys = ("label", "prediction", "lower", "upper")
-            yield _Scored(place, *(outputs[key][known, place].astype(float) for key in keys))
+            label, prediction, lower, upper = (outputs[k][known, place].astype(float) for k in keys)
+            chances = outputs.get(f"chances_{place}")
+            yield _Scored(
+                place,
+                label,
+                prediction,
+                lower,
+                upper,
+                chances if chances is None else chances[known],
+            )
 
 
 def _metric_keys(names: list[str]) -> list[str]:

@@ -18,7 +18,10 @@ def accelerate(
             raise UserError(f"train.{key} needs GPUs, and the workers have none")
     if settings.cuda_graphs and micro_batches > 1:  # A replay would overwrite the gradients.
         raise UserError("train.cuda_graphs cannot accumulate; raise train.micro_batch_size")
-    fuse_attention(model, settings.fused)
+    try:
+        fuse_attention(model, settings.fused)
+    except ValueError as error:
+        raise UserError(f"train.fused: {error}") from None
     if settings.compile:
         torch._dynamo.config.recompile_limit = MAX_COMPILED_SIZES
         # As in DeepSpeed. By default, attention's fp32 products would be bf16 on the way back.

@@ -6,7 +6,7 @@ from typing import Any
 
 from safetensors.torch import load, save
 
-from pipeline.model_files import WEIGHTS, StoredModel
+from pipeline.model_files import WEIGHTS, StoredModel, read_files
 from pipeline.training.state import Progress, Snapshot
 from preprocess.errors import UserError, require_known_version
 from preprocess.storage import Location, checksum
@@ -57,7 +57,7 @@ class Checkpoints:
                 continue
             if progress.best_step not in (None, progress.step):
                 try:
-                    StoredModel.read(self.at(progress.best_step))
+                    read_files(self.at(progress.best_step))
                 except (UserError, FileNotFoundError) as error:
                     warn(f"The best weights so far are lost, so later ones will be chosen: {error}")
                     return Progress(progress.step)

@@ -68,7 +68,7 @@ def train(
     """Goes on from `progress`. All ranks return the same."""
     settings, ranks, rows = loader.settings, loader.ranks, len(loader.split)
     total = settings.total_steps(rows)
-    validate_every = settings.validate_every or settings.steps_per_epoch(rows)
+    validate_every = settings.steps_per_validation(rows)
 
     def has_stalled() -> bool:
         waited = progress.step - (progress.best_step or progress.step)

@@ -60,7 +60,7 @@ class StorageReporter:
             self.flush()  # First, since steps before a checkpoint are never replayed.
             run, checkpoints = self._run, Checkpoints(self._run.checkpoints)
             model = StoredModel(
-                run.job.task, self._task, snapshot.weights, run.origin(progress.step)
+                run.job.task, self._task, snapshot.weights, run.origin(progress.step), run.job.code
             )
             epoch, position = self._loader.position(progress.step)
             recipe = run.job.train.model_dump(include={"optimizer", "rate", "warmup", "decay"})

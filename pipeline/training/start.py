@@ -18,13 +18,15 @@ def new_model(run: Run) -> tuple[Task[Any], nn.Module]:
     def read(split: str) -> pa.Table:
         return pa.concat_tables(run.open_split(split).tables, promote_options="permissive")
 
+    if run.job.code:
+        run.job.code.trust()
     kind = task_class(run.job.task)
     task = kind(kind.specify(run.job, run.manifest))
     torch.manual_seed(derive_seed(run.job.seed, "weights"))
     model = task.build_model()
     task.start(model, read)
     if run.parent:
-        _inherit(model, StoredModel.read(run.parent.folder), run.job.model.freeze)
+        _inherit(model, StoredModel.read(run.parent.folder, run.job.code), run.job.model.freeze)
     return task, model
 
 

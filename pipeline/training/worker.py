@@ -64,7 +64,7 @@ def _finish(
     run: Run, loaders: dict[str, Loader], end: Progress, start: Progress, device: torch.device
 ) -> None:
     step = end.best_step or end.step  # The last, if the best was lost after it.
-    best = StoredModel.read(Checkpoints(run.checkpoints).at(step))
+    best = StoredModel.read(Checkpoints(run.checkpoints).at(step), run.job.code)
     task, model, ranks = best.task, best.build().to(device), loaders["valid"].ranks
 
     def score(split: str) -> Any:

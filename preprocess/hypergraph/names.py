@@ -1,6 +1,7 @@
 """How users write the names of nodes in a table."""
 
 import re
+from collections.abc import Iterable
 from typing import Final
 
 from preprocess.tables import plain_name
@@ -39,3 +40,8 @@ def split_members(cell: str) -> list[str]:
         spaced = cell.replace(",", " ") if re.fullmatch(r"[\d\s,]+", cell) else cell
         found = re.findall(r'"([^"]+)",?|(\S+?),?(?!\S)', spaced)
     return list(map("".join, found))
+
+
+def join_members(names: Iterable[str]) -> str:
+    """What `split_members` reads."""
+    return " ".join(f'"{name}"' if re.search(r"[\s,[(]", name) else name for name in names)

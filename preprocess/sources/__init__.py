@@ -9,9 +9,12 @@ from typing import Any
 import pyarrow as pa
 
 from preprocess.graphs import Array
+from preprocess.own_code import is_own, own_class
 from preprocess.reader import Split
 from preprocess.settings import SOURCES, DataSettings
 from preprocess.shards import RowNote
+
+ALL_ROWS_SCORED = "{} names no splits, so all its rows are scored, even any that training saw."
 
 
 @dataclass(frozen=True)
@@ -60,5 +63,7 @@ class Source(ABC):
 
 
 def open_source(settings: DataSettings) -> Source:
+    if is_own(settings.source):
+        return own_class(settings.source, Source)(settings)  # type: ignore[type-abstract]
     source: Source = pkgutil.resolve_name(SOURCES[settings.source])(settings)
     return source

@@ -8,9 +8,12 @@ import sys
 
 import pytest
 
+from pipeline.job_files import shipped_jobs
 from tests.cluster.jobs import following, newest_step, registry, settings, submit
+from tests.graph_tables import communities, graph_settings
 from tests.hypergraphs import clustered, hypergraph_settings, write_lines
 from tests.k8s.support import documents
+from tests.pipeline.test_own_code import OWN_MODEL, write_code
 from tests.support import assert_one_whole_run, wait_for
 
 pytestmark = pytest.mark.cluster
@@ -74,6 +77,25 @@ def test_a_hypergraph_takes_the_same_way(lab):
     assert (unknown["id"], unknown["error"]) == ("007", "unknown node 'nobody'")
     vectors = lab.hot("predict", report["model_uri"], "--embeddings", uri).stdout
     assert len(vectors.splitlines()) == 1 + report["nodes"]
+
+
+def test_graphs_take_the_same_way_with_a_users_own_code(lab):
+    lab.add_node()
+    write_code(project := lab.folder / "project")
+    (project / "job.yaml").write_text(shipped_jobs()["graphs"].read_text())
+    tables = {level: table.to_dict("list") for level, table in communities().items()}
+    lab.s3.write("graphs.json", json.dumps({"a": tables}).encode())
+    uri = f"mlflow.tracking_uri={lab.tracking_uri}"
+    _, *job = graph_settings("s3://hot/graphs.json", "hot-work", "data.targets=side", uri)
+    job += ["task=formats:Worst", "data.source=formats:FromJson", "data.options.key=a", *OWN_MODEL]
+
+    report = json.loads(
+        submit(lab, project / "job.yaml", *job, "storage=s3://hot/own", "--wait").stdout
+    )
+
+    assert sum(report["rows"].values()) == report["nodes"] and "test_worst" in report["metrics"]
+    done = lab.hot("predict", report["model_uri"], "s3://hot/graphs.json", uri, "--trust-code")
+    assert len(done.stdout.splitlines()) == 1 + report["nodes"]
 
 
 def test_the_entrypoints_of_the_manifests_run_on_a_ray_cluster(lab):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from hot import Encoder, EquivariantMLP, SparseTensor
+from hot import Encoder, EncoderLayer, EquivariantMLP, SparseTensor, fuse_attention
 from tests.hot.graphs import WIDTH, graph, index, layer_of, pack, randomised
 
 HEXAGON = [(0, 1), (1, 2), (2, 3), (3, 4), (4, 5), (5, 0)]
@@ -111,3 +111,15 @@ def test_gin_does_not_tell_two_triangles_from_a_hexagon():
     assert_close(hexagon, triangles, atol=1e-12, rtol=1e-12)
     opened, _ = global_add_pool(model(x, edge_index[:, 1:]), batch)  # It does see an edge less.
     assert not torch.allclose(opened, triangles)
+
+
+def test_a_constant_feature_map_makes_attention_a_mean():
+    torch.manual_seed(0)
+    sizes = {"attention_width": 4, "heads": 2}
+    layer = EncoderLayer(2, 2, 6, **sizes, feature_map=lambda u, _: torch.ones_like(u[..., :1]))
+    plain = EncoderLayer(2, 2, 6, **sizes)
+    plain.load_state_dict(layer.state_dict() | {"projection.fixed": torch.zeros(1, 2)})
+    x = SparseTensor.from_dense(torch.randn(2, 9, 9, 6))
+    assert_close(layer(x).tables, plain.eval()(x).tables)
+    with pytest.raises(ValueError, match="default feature map"):
+        fuse_attention(layer)

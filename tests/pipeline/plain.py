@@ -92,5 +92,7 @@ def trained(run):
     task, model = new_model(run)
     model.load_state_dict(reporter.checkpoints[progress.best_step].weights)
     task.finish(model.eval(), scored(run, task, model))
-    StoredModel(run.job.task, task, model.state_dict(), run.origin(0)).write(run.model)
-    return StoredModel.read(run.model)
+    StoredModel(run.job.task, task, model.state_dict(), run.origin(0), run.job.code).write(
+        run.model
+    )
+    return StoredModel.read(run.model, run.job.code)

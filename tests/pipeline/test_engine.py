@@ -13,6 +13,7 @@ from pipeline.mlflow_access import open_client
 from pipeline.model_references import open_model
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training_stage import train_and_register
+from tests.graph_tables import TARGETS, communities, graph_run, one_graph, write_tables
 from tests.hypergraphs import clustered, hypergraph_run, write_lines
 from tests.molecule_tables import table_run, write_measurements
 from tests.pipeline.plain import train_plainly, trained
@@ -103,6 +104,25 @@ def runs(tmp_path_factory):
         plan(("frozen", stage), 2, table(*frozen), stop_after=3)
         plan(("frozen", stage), 2, runs["frozen", stage])
     plan("table in bf16", 2, table("train.precision=bf16"))
+    for stage, level in enumerate(TARGETS):  # The edges' labels are of one graph, so a rank idles.
+        tables = communities(1 if level == "edges" else 12)
+        work = tmp_path_factory.mktemp("work")
+        common = [f"train.steps={STEPS}", "train.log_every=1", f"data.targets={TARGETS[level]}"]
+        common += [f"train.zero_stage={stage}", "data.valid_share=0.3"]
+        plan(("graphs", level), 2, graph_run(write_tables(work / "t", tables), work, *common), 3)
+        plan(("graphs", level), 2, runs["graphs", level])
+    plan(
+        "graphs in bf16",
+        2,
+        graph_run(
+            write_tables(work / "one", one_graph()),
+            work,
+            *common[:2],
+            "data.targets=side",
+            "train.precision=bf16",
+            "train.zero_stage=3",
+        ),
+    )
     plan("hub", 2, new(3, "train.batch_size=1", data=hub))
     plan("clock", 1, new(1, "train.checkpoint_seconds=1e-9", "train.validate_every=100"))
     plan("overfitting", 1, overfitting_run(tmp_path_factory.mktemp("overfitting")))
@@ -134,6 +154,17 @@ def test_masked_labels_and_a_frozen_encoder_train_on_two_workers_as_on_one(runs,
     assert_close(last(runs[key]).weights, plain.checkpoints[STEPS].weights, atol=5e-4, rtol=0)
     expected = [record["loss"] for record in plain.records.values()]
     assert history(runs[key], "loss") == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("level", TARGETS)
+def test_graphs_train_and_resume_on_two_workers_as_on_one(runs, level):
+    expected = [r["loss"] for r in train_plainly(runs["graphs", level])[2].records.values()]
+    assert history(runs["graphs", level], "loss") == pytest.approx(expected, rel=2e-3)
+
+
+def test_one_graph_trains_in_bf16_under_zero_3(runs):
+    exact = [record["loss"] for record in train_plainly(runs["graphs in bf16"])[2].records.values()]
+    assert history(runs["graphs in bf16"], "loss") == pytest.approx(exact, abs=0.1)
 
 
 def test_a_table_trains_in_bf16(runs):

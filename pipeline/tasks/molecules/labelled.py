@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.tasks.targets import Targets
 from preprocess.errors import UserError
 from preprocess.settings import DataSettings, FeaturiserSettings
-from preprocess.sources import Converted, open_source
+from preprocess.sources import ALL_ROWS_SCORED, Converted, open_source
 from preprocess.sources.labelled import convert_labelled
 from preprocess.sources.pcqm4m import is_pcqm4m
 from preprocess.sources.table.cells import read_cells
@@ -38,7 +38,7 @@ def read_labelled(path: str, split: str, spec: dict[str, Any]) -> Iterator[Conve
     faults = {row: data.faults[row] for row in rows if row in data.faults}
     faults |= {row: "it has no split" for row, name in enumerate(cells.splits) if name == ""}
     table = data.table().take(np.setdiff1d(rows, [*faults]).astype(int))
-    whole = f"{path} names no splits, so all its rows are scored, even any that training saw."
+    whole = ALL_ROWS_SCORED.format(path)
     yield Converted(table[:0], data.notes(faults), [], whole if None in cells.splits else None)
     for start in range(0, len(table), CHUNK_ROWS):
         yield convert_labelled(table[start : start + CHUNK_ROWS], featuriser)

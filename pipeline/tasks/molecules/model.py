@@ -5,13 +5,13 @@ Shape letters: G molecules, T targets, C channels.
 
 from abc import abstractmethod
 from dataclasses import replace
-from itertools import accumulate
 
-import torch
 from torch import Tensor, nn
 
-from hot import Encoder, EquivariantMLP, SparseTensor
+from hot import SparseTensor
 from pipeline.model_settings import ModelSettings
+from pipeline.tasks.encoders import build_encoder, prepare_encoder
+from pipeline.tasks.inputs import FeatureEmbedding
 from pipeline.tasks.molecules.batch import DEGREES, MoleculeBatch
 from pipeline.tasks.molecules.head import Ends, Head
 from pipeline.tasks.molecules.positions import laplacian_positions
@@ -20,35 +20,17 @@ from preprocess.errors import UserError
 MAX_DENSE_ATOMS = 2000  # Softmax is quadratic in a molecule's size, and eigenvectors are cubic.
 
 
-class FeatureEmbedding(nn.Module):
-    """The sum or mean of one embedding for each categorical feature, from a single table."""
-
-    first_rows: Tensor
-
-    def __init__(self, sizes: list[int], width: int, mode: str) -> None:
-        super().__init__()
-        *first_rows, total = accumulate(sizes, initial=0)
-        self.register_buffer("first_rows", torch.tensor(first_rows), persistent=False)
-        self.table = nn.EmbeddingBag(total, width, mode=mode)
-        nn.init.normal_(self.table.weight, std=0.5)
-
-    def forward(self, features: Tensor) -> Tensor:
-        """[entries, features] -> [entries, C]"""
-        embedded: Tensor = self.table(features + self.first_rows)
-        return embedded
-
-
 class MoleculeModel(nn.Module):
     """Atom embeddings, an encoder into the graph, and a head. Subclasses add the bonds."""
 
-    encoder: Encoder | EquivariantMLP
+    encoder: nn.Module
     head: Head
 
     def __init__(self, size: ModelSettings, atom_sizes: list[int]) -> None:
         super().__init__()
         self.atoms = FeatureEmbedding([*atom_sizes, DEGREES], size.width, "sum")
         self.is_dense = size.kind == "laplacian" or (
-            size.kind == "encoder" and size.attention == "softmax"
+            size.kind != "mlp" and size.attention == "softmax"
         )
 
     def size_error(self, num_atoms: int) -> str | None:
@@ -64,7 +46,7 @@ class MoleculeModel(nn.Module):
         largest = int(batch.structure.batch.bincount(minlength=1).max())
         if error := self.size_error(largest):
             raise UserError(error)
-        self.encoder.prepare(batch.structure)
+        prepare_encoder(self.encoder, batch.structure)
         return batch
 
     @abstractmethod
@@ -85,7 +67,7 @@ class SecondOrderModel(MoleculeModel):
     ) -> None:
         super().__init__(size, atom_sizes)
         self.bonds = FeatureEmbedding(bond_sizes, size.width, "mean")
-        self.encoder = _encoder(size, 2)
+        self.encoder = build_encoder(size, [2] * (size.layers + 1) + [0])
         self.head = Head(size, ends)
 
     def embed(self, batch: MoleculeBatch) -> Tensor:
@@ -102,7 +84,7 @@ class LaplacianModel(MoleculeModel):
         super().__init__(size, atom_sizes)
         self.eigenvectors = size.eigenvectors
         self.positions = nn.Linear(size.eigenvectors, size.width, bias=False)
-        self.encoder = _encoder(size, 1)
+        self.encoder = build_encoder(size, [1] * (size.layers + 1) + [0])
         self.head = Head(size, ends)
 
     def prepare(self, batch: MoleculeBatch) -> MoleculeBatch:
@@ -119,22 +101,3 @@ class LaplacianModel(MoleculeModel):
         atoms = self.atoms(batch.atoms) + self.positions(positions)
         y: SparseTensor = self.encoder(SparseTensor({1: atoms}, structure))
         return y.graphs
-
-
-def _encoder(size: ModelSettings, order: int) -> Encoder | EquivariantMLP:
-    orders = [order] * (size.layers + 1) + [0]
-    if size.kind == "mlp":
-        return EquivariantMLP(orders, size.width, size.width, None, dropout=size.dropout)
-    return Encoder(
-        orders,
-        in_width=size.width,
-        out_width=None,
-        kernel=size.attention == "kernel",
-        width=size.width,
-        mlp_width=size.mlp_width,
-        attention_width=size.attention_width,
-        heads=size.heads,
-        readout_width=size.readout_width,
-        readout_heads=size.readout_heads,
-        dropout=size.dropout,
-    )

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, WrapValidator, wi
 from typing_extensions import TypedDict
 
 from preprocess.errors import UserError
+from preprocess.graphs import Array
 from preprocess.sources.hypergraph.files import File
 from preprocess.sources.hypergraph.listing import FEATURE, Listing
 
@@ -57,17 +58,33 @@ _Document = TypedDict(
 _SCHEMA = TypeAdapter(with_config(_STRICT)(_Document))
 
 
-def read_hif(file: File) -> Listing:
+def _document(file: File) -> _Document:
     try:
-        document = _SCHEMA.validate_json(file.text)
+        return _SCHEMA.validate_json(file.text)
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))
         cause = f"{place}: {fault['msg']}".removeprefix(": ").replace("Value error, ", "")
         raise UserError(f"{file.name} is not valid HIF: {cause}") from None
+
+
+def _edge_numbers(document: _Document) -> tuple[Array, pd.Index]:
+    """Of each incidence and each declared edge, and the distinct ids."""
+    records = [*document["incidences"], *document.get("edges", [])]
+    return pd.Series([record["edge"] for record in records], dtype=str).factorize()
+
+
+def hif_attributes(file: File) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Of the declared nodes by their ids, and of each hyperedge of the listing."""
+    document = _document(file)
+    edges = _attributes(document.get("edges", []), "edge").reindex(_edge_numbers(document)[1])
+    return _attributes(document.get("nodes", []), "node"), edges
+
+
+def read_hif(file: File) -> Listing:
+    document = _document(file)
     incidences, edges = document["incidences"], document.get("edges", [])
-    ids = pd.Series([record["edge"] for record in [*incidences, *edges]], dtype=str)
-    numbers, distinct = ids.factorize()
+    numbers, distinct = _edge_numbers(document)
     members = pd.DataFrame({"name": [record["node"] for record in incidences]}, dtype=str)
     members["hyperedge"] = numbers[: len(incidences)]
     hyperedges = pd.DataFrame({"row": np.arange(len(distinct)) + 1})

@@ -1,19 +1,18 @@
 """The cells that a job needs, from a file, a folder of files, or an OGB folder."""
 
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from preprocess.errors import UserError
-from preprocess.settings import SPLIT_NAMES, DataSettings
+from preprocess.labels import require_few_targets
+from preprocess.settings import DataSettings
 from preprocess.smiles_column import smiles_column
-from preprocess.sources.table.ogb_folder import OGB_IDS, OGB_TABLE, ogb_splits
-from preprocess.splits import splits_of_files
+from preprocess.splits import ogb_splits, splits_of_files, usual_splits
 from preprocess.table_files import open_table, passed_over, tables_in
-from preprocess.tables import listed, places_of, plain_name
+from preprocess.tables import columns_matching, listed, places_of, plain_name
 
 SPLIT_COLUMN = "split"
-MAX_TARGETS = 1024
+OGB_TABLE, OGB_IDS = "mapping/mol.csv.gz", ["mol_id"]
 
 
 @dataclass
@@ -74,7 +73,8 @@ def read_cells(path: Path, settings: DataSettings, usual_smiles: str = "smiles")
         raise UserError(f"{path} has a header, but no row")
     if is_ogb and takes_splits and not any(cells.splits):
         cells.splits = [*ogb_splits(path, len(cells.lines))]
-    _name_splits(cells)
+    if any(split is not None for split in cells.splits):
+        cells.splits = [*usual_splits(cells.splits, cells.where)]
     return cells
 
 
@@ -88,22 +88,6 @@ def _targets(
         raise UserError(f"set data.targets=[…] to the columns of {file} to learn; {found}")
     targets: list[str] = []
     for name in asked or free:
-        pattern = plain_name(name).replace("[", "[[]")  # Brackets hold units.
-        matches = [column for column in free if fnmatchcase(plain_name(column), pattern)]
-        targets += [name.strip()] if places_of(name, header) or not matches else matches
-    if len(targets) > MAX_TARGETS:
-        raise UserError(f"{file} has {len(targets):,} targets; the limit is {MAX_TARGETS:,}")
-    return [*dict.fromkeys(targets)]
-
-
-def _name_splits(cells: Cells) -> None:
-    """A blank stays blank, and costs its row."""
-    if all(split is None for split in cells.splits):
-        return
-    for row, split in enumerate(cells.splits):
-        cells.splits[row] = SPLIT_NAMES.get(name := plain_name(split or ""), "")
-        if name and not cells.splits[row]:
-            raise UserError(
-                f"{cells.where(row)} has the split {name[:40]!r}; "
-                "use train, valid or test, or train with data.split=random"
-            )
+        matches = [] if places_of(name, header) else columns_matching(name, header, free)
+        targets += matches or [name.strip()]
+    return require_few_targets(targets, file)

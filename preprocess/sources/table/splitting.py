@@ -14,9 +14,9 @@ from rdkit.Chem.Scaffolds import MurckoScaffold
 from preprocess.errors import RowError, UserError
 from preprocess.graphs import Array
 from preprocess.molecules import parse_smiles
-from preprocess.settings import SPLITS, DataSettings
+from preprocess.settings import DataSettings
 from preprocess.sources.table.measurements import Measurements
-from preprocess.splits import hold_out
+from preprocess.splits import deal_groups
 
 
 @dataclass(frozen=True)
@@ -37,28 +37,19 @@ def deal(data: Measurements, settings: DataSettings) -> Dealt:
             except RowError as error:
                 faults[row] = str(error)
     is_given = cells.splits[0] is not None
-    splits = np.array(cells.splits if is_given else ["train"] * len(cells.lines), object)  # [R]
-    faults = dict.fromkeys(np.flatnonzero(splits == "").tolist(), "it has no split") | faults
-    splits[[*faults]] = ""
-    first_copy: dict[str, int] = {}
-    for split in SPLITS:
-        for row in np.flatnonzero(splits == split).tolist():
-            if splits[first := first_copy.setdefault(groups[row], row)] != split:
-                faults[row] = f"the same molecule is in {splits[first]}, at {cells.where(first)}"
-                splits[row] = ""
-
-    shares = {"test": 0 if is_given else settings.test_share, "valid": settings.valid_share}
-    for split, share in shares.items():
-        if share and split not in splits:
-            rows = np.flatnonzero(splits == "train")
-            is_held = hold_out([groups[row] for row in rows.tolist()], share, settings.seed)
-            splits[rows[is_held]] = split
-    dealt = {split: np.flatnonzero(splits == split) for split in SPLITS}
+    dealt, faults = deal_groups(
+        cells.splits if is_given else None,
+        groups,
+        faults,
+        settings,
+        lambda first, split: f"the same molecule is in {split}, at {cells.where(first)}",
+        count := len(cells.lines),
+    )
     if not (len(dealt["train"]) and len(dealt["valid"])):
         kind = "scaffolds" if settings.split == "scaffold" else "molecules"
         cause = f"; {cells.where(min(faults))} is rejected: {faults[min(faults)]}" if faults else ""
         raise UserError(
-            f"{len(splits) - len(faults)} of {len(splits)} rows can be used, and they have too "
+            f"{count - len(faults)} of {count} rows can be used, and they have too "
             f"few different {kind} for training and validation{cause}"
         )
     method = "by scaffold" if settings.split == "scaffold" else "at random"

@@ -1,0 +1,23 @@
+# Your own graphs or hypergraphs: give data.path=FOLDER and data.targets=[COLUMN, ...].
+task: graphs
+data:
+  source: graphs
+  shard_rows: 4096
+model:
+  layers: 2
+  width: 32
+  attention_width: 8
+  heads: 1
+  readout_width: 32
+  readout_heads: 4
+  dropout: 0.1
+  graphs:
+    loss: squared
+train:
+  epochs: 100
+  min_steps: 200
+  patience: 30
+  min_validate_every: 10
+  batch_size: 32
+  rate: 5.0e-3
+  log_every: 20

@@ -1,0 +1,17 @@
+"""The classes that a job's own task or source builds on. These names are public."""
+
+from pipeline.tasks import Prediction, Task
+from pipeline.tasks.graphs import GraphProperties
+from preprocess.errors import UserError
+from preprocess.sources import Converted, Source
+from preprocess.sources.graphs import GraphSource
+
+__all__ = [
+    "Converted",
+    "GraphProperties",
+    "GraphSource",
+    "Prediction",
+    "Source",
+    "Task",
+    "UserError",
+]

@@ -1,0 +1,150 @@
+"""Labels of graphs, nodes, edges or hyperedges.
+
+Shape letters: A asked rows, T targets.
+"""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import csv
+from torch import Tensor, nn
+
+from hot.classes import EDGE
+from pipeline.model_settings import ModelSettings
+from pipeline.settings import Job
+from pipeline.tasks import Outputs, Prediction, Step, Task, target_reports
+from pipeline.tasks.graphs.batch import GraphBatch, Packed
+from pipeline.tasks.graphs.collation import Collator
+from pipeline.tasks.graphs.model import GraphModel, RowInput
+from pipeline.tasks.graphs.prediction import GraphPredictor, cells_of, written
+from pipeline.tasks.targets import Targets
+from preprocess.errors import UserError
+from preprocess.graph_tables.columns import Schema
+from preprocess.graph_tables.rows import in_batches
+from preprocess.graph_tables.sheets import ID_COLUMNS
+from preprocess.settings import DataSettings
+from preprocess.shards import Manifest
+from preprocess.sources import Converted, open_source
+from preprocess.sources.graphs import GraphSource
+
+GRAPHS_FOR_SCALES = 32
+
+
+class GraphProperties(Task[GraphBatch]):
+    selection_metric = "relative_error"
+    lower_is_better = True
+    row_name = "graphs"
+    requirements = ("scipy",)
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        super().__init__(spec)
+        self.targets, self.schema = Targets(spec), Schema(**spec["schema"])
+        self.size = ModelSettings(**spec["architecture"])
+        self._collator = Collator(self.schema, self.targets, self.size.graphs)
+
+    @classmethod
+    def specify(cls, job: Job, manifest: Manifest) -> dict[str, Any]:
+        data, settings = manifest.description, job.model.graphs
+        if "schema" not in data:
+            raise UserError(f"for the task graphs, {job.data.source} must subclass GraphSource")
+        architecture = job.model.model_dump()
+        architecture["graphs"] |= {
+            "order": settings.order if data["has_triples"] else EDGE,
+            "label_inputs": settings.label_inputs and data["splits_share_graphs"],
+        }
+        return {
+            "architecture": architecture,
+            **Targets.specify(manifest, settings.loss, settings.coverage),
+            **{key: data[key] for key in ("schema", "settings")},
+        }
+
+    def build_model(self) -> nn.Module:
+        return GraphModel(self.size, self.schema, self.targets)
+
+    def start(self, model: nn.Module, read: Callable[[str], pa.Table]) -> None:
+        assert isinstance(model, GraphModel)
+        training = Packed(rows := read("train"), self.schema)
+        for level, module in model.inputs.items():
+            if isinstance(module, RowInput) and module.numbers is not None:
+                module.fit_scales(training.features(level).numbers)
+        if (labels := model.labels) is not None:
+            labels.fit(self._collator.for_training(rows[:GRAPHS_FOR_SCALES], model, seed=0))
+
+    def collate(self, rows: pa.Table, model: nn.Module, bucketed: bool = False) -> GraphBatch:
+        assert isinstance(model, GraphModel)
+        return self._collator.for_scoring(rows, model)
+
+    def collate_step(self, parts: list[pa.Table], model: nn.Module, step: Step) -> list[GraphBatch]:
+        assert isinstance(model, GraphModel)
+        return [self._collator.for_training(rows, model, step.seed) for rows in parts]
+
+    def loss(self, output: Tensor, batch: GraphBatch) -> Tensor:
+        return self.targets.loss(output, batch.targets, batch.priors)
+
+    def outputs(self, output: Tensor, batch: GraphBatch) -> Outputs:
+        return batch.given | self.targets.decode(output)
+
+    def metrics(self, outputs: Outputs) -> dict[str, float]:
+        found = target_reports.metrics(self.targets, outputs, by_rank=False)
+        if found and self._collator.has_vote:
+            found["vote_accuracy"] = float((outputs["vote"] == outputs["label"][:, 0]).mean())
+        return found
+
+    def finish(self, model: nn.Module, validation: Outputs) -> None:
+        self.targets.calibrate(validation)
+
+    def write_artifacts(self, split: str, outputs: Outputs, folder: Path) -> list[str]:
+        labels = {
+            "label" + name.removeprefix(key): written(
+                self.targets, place, outputs["label"][:, place]
+            )
+            for name, (key, place) in self.targets.columns.items()
+            if key == "prediction"
+        }
+        ids = {name: outputs[name] for name in ("graph_id", "row")}
+        csv.write_csv(
+            pa.table(ids | labels | cells_of(self.targets, outputs)), folder / f"{split}.csv"
+        )
+        target_reports.plot(self.targets, split, outputs, folder)
+        return target_reports.remarks(self.targets, split, outputs)
+
+    @property
+    def output_columns(self) -> dict[str, type]:
+        named, columns = self.targets.classes, self.targets.columns
+        answers = {name: str if place in named else float for name, (_, place) in columns.items()}
+        return dict.fromkeys(ID_COLUMNS[self.schema.level], str) | answers | {"error": str}
+
+    def predictor(self, model: nn.Module) -> Prediction:
+        predictor = GraphPredictor(
+            self._source(None),
+            self.schema,
+            self.targets,
+            self.size.graphs.label_inputs,
+            lambda rows: model(self.collate(rows, model)),
+        )
+        return Prediction(
+            predict_file=predictor.predict_file, predict_frames=predictor.predict_frames
+        )
+
+    def evaluation_batches(self, rows: pa.Table) -> Iterator[pa.Table]:
+        return in_batches(rows)
+
+    def count_rows(self, rows: pa.Table) -> int:
+        return len(Packed(rows, self.schema).items("asked"))
+
+    def labelled_rows(self, path: str, split: str, model: nn.Module) -> Iterator[Converted]:
+        return self._source(path).labelled(split, self.schema, self.size.graphs.label_inputs)
+
+    def adapt_rows(self, rows: pa.Table, manifest: Manifest) -> Converted:
+        if manifest.description.get("schema") != self.spec["schema"]:
+            raise UserError(
+                "these shards hold other columns or categories; give their source instead"
+            )
+        return Converted(rows, [], [])
+
+    def _source(self, path: str | None) -> GraphSource:
+        source = open_source(DataSettings(**self.spec["settings"], path=path))
+        assert isinstance(source, GraphSource)
+        return source

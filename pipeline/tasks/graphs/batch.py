@@ -1,0 +1,110 @@
+"""A packed batch of graphs.
+
+Shape letters: R rows of one table, N nodes, A asked rows, T targets, W outputs, H hops, F features.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from pipeline.tasks import Outputs
+from pipeline.tasks.graphs.entries import Entries
+from preprocess.graph_tables.columns import Schema
+from preprocess.graph_tables.rows import COLUMN_OF_KIND, feature_column
+from preprocess.graphs import Array, offsets_of, places_in, rows_of, whole_column
+from preprocess.hypergraph.sets import NodeSets
+
+
+class Features(NamedTuple):
+    numbers: Tensor  # [R, F] NaN for a blank
+    categories: Tensor  # [R, F]
+
+
+class Labels(NamedTuple):
+    rows: Array  # of the targets' table
+    values: Array  # [rows, T] NaN where there is none
+
+    def take(self, chosen: Array) -> "Labels":
+        return Labels(self.rows[chosen], self.values[chosen])
+
+
+class KnownLabels(NamedTuple):
+    own: Tensor  # [R, W + 1] of the targets' table: centred labels and a one, or zeros
+    around: Tensor  # [N, H, W]
+
+
+@dataclass(frozen=True)
+class GraphBatch:
+    entries: Entries
+    features: dict[str, Features]  # of each table
+    node_counts: Tensor  # [graphs, 1]
+    known: KnownLabels | None
+    asked: Tensor  # [A] rows of the targets' table
+    targets: Tensor  # [A, T] encoded labels; NaN where there is none
+    priors: Tensor  # [T]
+    count: int  # targets that are not NaN
+    given: Outputs = field(default_factory=dict)  # about the asked rows, for reports
+
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
+        names = ("entries", "features", "node_counts", "known", "asked", "targets", "priors")
+        mapped = tree_map_only(Tensor, function, {name: getattr(self, name) for name in names})
+        structure = self.entries.structure.map_indices(function)
+        return replace(
+            self, **mapped | {"entries": mapped["entries"]._replace(structure=structure)}
+        )
+
+
+class Packed:
+    """Shard rows as arrays, in which each table's rows are numbered across the batch."""
+
+    def __init__(self, rows: pa.Table, schema: Schema) -> None:
+        self.rows, self.schema = rows, schema
+        edges = rows["edge_count"].to_numpy().astype(np.int64)
+        self.counts = {  # of each graph
+            "graphs": np.ones(len(rows), np.int64),
+            "nodes": self._lengths("nodes"),
+            "edges": edges,
+            "hyperedges": self._lengths("hyperedges") - edges,
+        }
+
+    def sets(self) -> tuple[NodeSets, Array]:
+        """All edges, then all hyperedges, and whether each is directed. A loop has one member."""
+        counts, local = self._lengths("hyperedges"), NodeSets.from_column(self.items("hyperedges"))
+        first_node = offsets_of(self.counts["nodes"])[:-1].repeat(counts).repeat(local.sizes)
+        is_edge = places_in(counts) < self.counts["edges"].repeat(counts)
+        order = (~is_edge).argsort(kind="stable")
+        sets = NodeSets(local.members + first_node, local.sizes).take(order)
+        is_loop = sets.repeats_a_node()
+        members = np.delete(sets.members, sets.starts[is_loop])
+        return NodeSets(members, sets.sizes - is_loop), is_edge[order] & self.schema.directed
+
+    def features(self, level: str) -> Features:
+        parts = []
+        for kind, dtype in zip(COLUMN_OF_KIND, (np.float32, np.int64), strict=True):
+            nothing = np.zeros((self.counts[level].sum(), 0))
+            is_held = self.schema.of_kind(level, kind)
+            values = rows_of(self.rows[feature_column(level, kind)]) if is_held else nothing
+            parts.append(torch.from_numpy(values.astype(dtype)))
+        return Features(*parts)
+
+    def labels(self, places: str, values: str) -> Labels:
+        """From these two columns."""
+        first = offsets_of(self.counts[self.schema.level])[:-1].astype(np.int64)
+        rows = first.repeat(self._lengths(places)) + self.items(places).to_numpy().astype(np.int64)
+        return Labels(rows, rows_of(self.rows[values]))
+
+    def graph_ids(self) -> Array:
+        """[A]"""
+        return self.rows["graph_id"].to_numpy().repeat(self._lengths("asked"))
+
+    def items(self, name: str) -> pa.Array:
+        return whole_column(self.rows[name]).flatten()
+
+    def _lengths(self, name: str) -> Array:
+        return whole_column(self.rows[name]).value_lengths().to_numpy().astype(np.int64)

@@ -1,0 +1,94 @@
+"""Which entries stand for a batch's edges and hyperedges, both called sets here.
+
+A pair is an edge in both directions. A triple is an entry in each of its six orders, and the three
+pairs that it covers; at order 2, those pairs alone. Any other set is a new node, a hub, with an
+edge to each member. So the entries are linear in the members. Copies share a pair or a triple.
+
+Shape letters: G graphs, N nodes, S sets, L links, E entries of one table.
+"""
+
+from itertools import permutations
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hot import Structure
+from hot.classes import EDGE, NODE, TRIPLE
+from preprocess.graphs import Array
+from preprocess.hypergraph.sets import NodeSets
+
+# What an edge stands for, seen from its source.
+ROLES = OWN, AGAINST, COVERED, TO_HUB, FROM_HUB = range(5)
+_ORDERINGS = [*permutations(range(TRIPLE))]
+
+
+class Links(NamedTuple):
+    """Ties sets to the entries of one table."""
+
+    sets: Tensor  # [L]
+    entries: Tensor  # [L]
+
+
+class Entries(NamedTuple):
+    structure: Structure  # Its nodes are the given ones, and then the hubs.
+    links: dict[int, Links]  # by arity
+    roles: dict[
+        int, Tensor
+    ]  # arity -> [E, roles] how many sets an edge, or a node's edges, stand for
+
+
+def entries_of(node_counts: Array, sets: NodeSets, is_directed: Array, order: int) -> Entries:
+    """`sets` has node ids that run across the batch. `is_directed`: [S]."""
+    num_nodes, sizes, members = int(node_counts.sum()), sets.sizes, sets.members
+    pairs, triples = (np.flatnonzero(sizes == size) for size in (EDGE, TRIPLE))
+    others = np.flatnonzero((sizes < EDGE) | (sizes > TRIPLE))
+    hubs, joined = num_nodes + np.arange(len(others)), sets.take(others)
+    graph_of = np.arange(len(node_counts)).repeat(node_counts)
+    graph_of = np.r_[graph_of, graph_of[members[sets.starts[others]]]]
+
+    corners = np.sort(sets.take(triples).members.reshape(-1, TRIPLE), axis=1)
+    ends, spokes = (
+        sets.take(pairs).members.reshape(-1, EDGE).T,
+        (joined.members, hubs[joined.owners]),
+    )
+    parts = [  # sources, targets, their sets, their role
+        (*ends, pairs, OWN),
+        (*ends[::-1], pairs, np.where(is_directed[pairs], AGAINST, OWN)),
+        *((corners[:, i], corners[:, j], triples, COVERED) for i, j, _ in _ORDERINGS),
+        (*spokes, others[joined.owners], TO_HUB),
+        (*spokes[::-1], others[joined.owners], FROM_HUB),
+    ]
+    source, target, owner, role = np.hstack([np.stack(np.broadcast_arrays(*p)) for p in parts])
+    low, high = np.minimum(source, target), np.maximum(source, target)
+    keys, bond = np.unique(low * len(graph_of) + high, return_inverse=True)
+    bonds, edge = (
+        np.stack(np.divmod(keys, max(len(graph_of), 1))),
+        bond + len(keys) * (source > target),
+    )
+    tables = {EDGE: np.hstack([bonds, bonds[::-1]])}
+    links = {NODE: (others, hubs), EDGE: (owner[role != AGAINST], edge[role != AGAINST])}
+    if order == TRIPLE:
+        distinct, copy_of = np.unique(corners, axis=0, return_inverse=True)
+        tables[TRIPLE] = np.hstack([distinct.T[[*ordering]] for ordering in _ORDERINGS])
+        rows = copy_of + len(distinct) * np.arange(len(_ORDERINGS))[:, None]
+        links[TRIPLE] = np.tile(triples, len(_ORDERINGS)), rows.ravel()
+
+    roles = {EDGE: np.zeros((2 * len(keys), len(ROLES)), np.float32)}
+    np.add.at(roles[EDGE], (edge, role), 1)
+    # An edge that is listed once in each direction is the edge that is listed once.
+    roles[EDGE][:, [OWN, AGAINST]] = roles[EDGE][:, [OWN, AGAINST]].clip(max=1)
+    roles[NODE] = np.zeros((len(graph_of), len(ROLES)), np.float32)
+    np.add.at(roles[NODE], tables[EDGE][0], roles[EDGE])
+    structure = Structure.from_tables(
+        torch.from_numpy(graph_of),
+        len(node_counts),
+        {arity: torch.from_numpy(nodes) for arity, nodes in tables.items()},
+        num_pairs=len(keys),
+    )
+    return Entries(
+        structure,
+        {arity: Links(*map(torch.from_numpy, pair)) for arity, pair in links.items()},
+        {arity: torch.from_numpy(counts) for arity, counts in roles.items()},
+    )

@@ -1,0 +1,113 @@
+"""A model's answers for each row of the table that holds its targets.
+
+Shape letters: R rows of that table, T targets.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from pipeline.tasks import Columns, shortest_float
+from pipeline.tasks.targets import Targets
+from preprocess.errors import UserError
+from preprocess.graph_tables.columns import Schema
+from preprocess.graph_tables.linking import link
+from preprocess.graph_tables.rows import GraphRows, in_batches
+from preprocess.graph_tables.sheets import ID_COLUMNS, Sheets
+from preprocess.graphs import Array
+from preprocess.sources.graphs import GraphSource
+
+FOLDS = 5  # Labelled rows are answered in this many passes, each blind to its own rows' labels.
+TABLE = "table"
+
+
+@dataclass(frozen=True)
+class GraphPredictor:
+    source: GraphSource
+    schema: Schema
+    targets: Targets
+    label_inputs: bool
+    forward: Callable[[pa.Table], Tensor]
+
+    def predict_file(self, path: Path, warn: Callable[[str], None]) -> Iterator[Columns]:
+        sheets = self.source.read(path)
+        for remark in sheets.remarks:
+            warn(remark)
+        yield self._predict(sheets, warn)
+
+    def predict_frames(self, given: Any) -> Columns:
+        """A frame for each table by name, or one frame whose column `table` names each row's."""
+        if not isinstance(given, Mapping):
+            if TABLE not in (given := pd.DataFrame(given)):
+                raise UserError(
+                    "a model of graphs takes a dictionary of tables, such as nodes and edges, "
+                    f"or rows whose column {TABLE!r} names theirs"
+                )
+            parts = given.drop(columns=TABLE).groupby(given[TABLE], dropna=False)
+            given = {name: self._own_columns(name, rows) for name, rows in parts}
+        return self._predict(Sheets.of_frames(given), lambda _: None)
+
+    def _own_columns(self, level: str, rows: Any) -> Any:
+        read = [field.name for field in self.schema.features.get(level, [])]
+        return rows.loc[:, rows.notna().any() | rows.columns.isin(read)]
+
+    @torch.inference_mode()
+    def _predict(self, sheets: Sheets, warn: Callable[[str], None]) -> Columns:
+        level = self.schema.level
+        if level not in (*sheets.tables, "graphs"):
+            raise UserError(f"the model answers for {level}, and that table is missing")
+        graphs = GraphRows.of(link(sheets), self.schema)
+        sheet, graph_of = graphs.linked.sheets[level], graphs.linked.graph_of[level]
+        errors = [graphs.faults.get(graph) for graph in graph_of.tolist()]
+        usable = np.flatnonzero([not error for error in errors])
+        made: Columns = {name: [None] * len(errors) for name in self.targets.columns}
+        for asked, table in self._passes(graphs, usable, warn):
+            rows = asked[graph_of[asked].argsort(kind="stable")].tolist()
+            decoded = self.targets.decode(torch.cat([*map(self.forward, in_batches(table))]))
+            for name, cells in cells_of(self.targets, decoded).items():
+                for row, cell in zip(rows, cells, strict=True):
+                    made[name][row] = cell
+        ids = {name: sheet.cells[name].tolist() for name in ID_COLUMNS[level]}
+        if "members" in ids:  # A list's names were quoted to make it text.
+            ids["members"] = [
+                re.sub(r'(?<!\S)"([^\s",]+)"(?!\S)', r"\1", cell) for cell in ids["members"]
+            ]
+        return ids | made | {"error": errors}
+
+    def _passes(
+        self, graphs: GraphRows, usable: Array, warn: Callable[[str], None]
+    ) -> Iterator[tuple[Array, pa.Table]]:
+        labels, faults = graphs.labels()
+        is_known = ~np.isnan(labels).all(axis=1) & self.label_inputs
+        if self.label_inputs and faults:
+            where = graphs.linked.sheets[self.schema.level].where(row := min(faults))
+            warn(f"{len(faults):,} label(s) are taken as blank. {where}: {faults[row]}")
+        if self.label_inputs and not is_known.any():
+            warn("The model was trained with some labels as inputs, and here none is given.")
+        copies = graphs.linked.first_copies(self.schema.level, self.schema.directed)
+        places = graphs.linked.places(self.schema.level)
+        folds = np.where(is_known, places[copies] % FOLDS, FOLDS)
+        for fold in np.unique(folds[usable]):
+            asked, known = usable[folds[usable] == fold], np.flatnonzero(is_known & (folds != fold))
+            yield asked, graphs.asking(asked, known, labels)
+
+
+def cells_of(targets: Targets, decoded: dict[str, Array]) -> Columns:
+    """The output columns, with classes by their names."""
+    return {
+        name: written(targets, place, decoded[key][:, place])
+        for name, (key, place) in targets.columns.items()
+    }
+
+
+def written(targets: Targets, place: int, values: Array) -> list[Any]:
+    names = targets.classes.get(place)
+    return [None if np.isnan(v) else names[int(v)] if names else shortest_float(v) for v in values]
