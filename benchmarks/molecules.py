@@ -22,19 +22,22 @@ from preprocess.shards import MANIFEST, Manifest
 from preprocess.storage import Location
 
 
-def shards_of(data: Path, workdir: Path | str) -> Location:
+def shards_of(
+    data: Path, workdir: Path | str, name: str = "pcqm4m-tiny", *settings: str
+) -> Location:
     """`data` is a folder of shards, or PCQM4M's folder or zip, which is featurised here."""
     if (data / MANIFEST).is_file():
         return Location.of(data)
     from preprocess.build import ShardBuild
     from preprocess.sources import open_source
 
-    job = load_job("pcqm4m-tiny", [f"data.path={data}"])
+    job = load_job(name, [f"data.path={data}", *settings])
     build = ShardBuild(open_source(job.data), Location.of(workdir))
-    files = build.stage()
-    for file in files:
-        build.write_shard(file)
-    build.finish(files)
+    if not build.manifest():
+        files = build.stage()
+        for file in files:
+            build.write_shard(file)
+        build.finish(files)
     return build.folder
 
 
@@ -44,7 +47,7 @@ def open_job(
     job, manifest = load_job(name, settings), Manifest.read(shards)
     kind = task_class(job.task)
     task = kind(kind.specify(job, manifest))
-    torch.manual_seed(0)
+    torch.manual_seed(job.seed)
     loader = Loader(Split.open(shards, manifest, "train", shards), job.train, job.seed, Ranks())
     return job, task, task.build_model(), loader
 

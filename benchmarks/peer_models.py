@@ -1,6 +1,6 @@
 """Two graph networks of PyG's layers, which read the molecule task's own batches.
 
-Shape letters: G molecules, N atoms, E directed edges, T targets, C channels.
+Shape letters: G molecules, N atoms, E directed edges, C channels.
 """
 
 from typing import Any
@@ -11,7 +11,8 @@ from torch_geometric.nn import MLP, GINEConv, GPSConv, global_add_pool, global_m
 
 from hot.classes import EDGE
 from pipeline.model_settings import ModelSettings
-from pipeline.tasks.molecules.model import FeatureEmbedding, MoleculeBatch, MoleculeModel
+from pipeline.tasks.molecules.head import Ends, Head
+from pipeline.tasks.molecules.model import EntrySizes, MoleculeBatch, MoleculeModel
 
 GPS_HEADS = 4
 WIDTH_STEP = 8  # Whole vector registers, and a multiple of the heads.
@@ -21,19 +22,19 @@ class Peer(MoleculeModel):
     """Our embeddings, layers that a subclass adds, the mean over atoms and a small MLP."""
 
     def __init__(self, size: ModelSettings, spec: dict[str, Any]) -> None:
-        super().__init__(size, spec["atom_feature_sizes"])
-        self.bonds = FeatureEmbedding(spec["bond_feature_sizes"], size.width, "mean")
-        self.output = MLP([size.width, size.width, len(spec["targets"])], norm=None)
+        super().__init__(size, EntrySizes.of(spec))
+        self.head = Head(size, Ends(0, 0, len(spec["targets"])))
+        self.output = MLP([size.width] * 2, norm=None, plain_last=False)
 
     def prepare(self, batch: MoleculeBatch) -> MoleculeBatch:
         """A peer does not pay for the indices of our attention."""
         return batch
 
-    def forward(self, batch: MoleculeBatch) -> Tensor:
-        """-> [G, T]"""
-        structure, both_directions = batch.structure, self.bonds(batch.bonds).repeat(2, 1)
+    def embed(self, batch: MoleculeBatch) -> Tensor:
+        """-> [G, C]"""
+        structure, both_directions = batch.structure, self.embed_edges(batch)
         graph = structure.nodes_of[EDGE], both_directions, structure.batch, structure.num_graphs
-        atoms = self.encode(self.atoms(batch.atoms), *graph)
+        atoms = self.encode(self.embed_atoms(batch), *graph)
         return self.output(global_mean_pool(atoms, structure.batch, structure.num_graphs))
 
     def encode(self, x: Tensor, edges: Tensor, bonds: Tensor, batch: Tensor, count: int) -> Tensor:
@@ -77,7 +78,7 @@ class GPS(Peer):
         return x
 
 
-PEERS: dict[str, type[Peer]] = {"GIN with a virtual node": VirtualNodeGIN, "GPS": GPS}
+PEERS: dict[str, type[Peer]] = {"GIN-VN": VirtualNodeGIN, "GPS": GPS}
 
 
 def count_parameters(model: nn.Module) -> int:

@@ -1,4 +1,4 @@
-"""The model of the job pcqm4m-tiny beside PyG's GIN with a virtual node and its GPS layer.
+"""The model of a job beside PyG's GIN with a virtual node and its GPS layer.
 
 The models train in turn, each in a process of its own and for the same time, in one plain torch
 loop. They share the features, the batches and their order, the loss, the optimizer and the shape
@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, TypeVar
@@ -28,12 +28,13 @@ from scaling import peak_mebibytes
 
 from pipeline.training.loop import learning_rate
 from pipeline.training.memory import keep_freed_memory
+from pipeline.training.optimizers import build_optimizer
 from pipeline.training.scoring import gather_outputs
 from preprocess.reader import Split
 from preprocess.shards import Manifest
 from preprocess.storage import Location
 
-JOB, OURS = "pcqm4m-tiny", "hot"
+OURS = "hot"
 TICKS = 10_000  # The schedule takes equal parts of the time for its steps.
 
 T = TypeVar("T")
@@ -41,6 +42,7 @@ T = TypeVar("T")
 
 class Result(NamedTuple):
     model: str
+    seed: int
     parameters: int
     rate: float
     epochs: float
@@ -52,15 +54,16 @@ class Result(NamedTuple):
 
 
 class Training:
-    def __init__(self, name: str, shards: Location, peer_rate: float | None) -> None:
-        settings = [f"train.rate={peer_rate}"] if peer_rate and name in PEERS else []
-        job, self.task, self.model, self.loader = open_job(shards, JOB, *settings)
+    def __init__(self, name: str, shards: Location, job_name: str, settings: list[str]) -> None:
+        job, self.task, self.model, self.loader = open_job(shards, job_name, *settings)
         if name in PEERS:
             self.model = build_peer(name, self.task.spec, count_parameters(self.model))
-        self.recipe = job.train
-        self.optimizer = torch.optim.AdamW(
-            self.model.parameters(), weight_decay=self.recipe.weight_decay, fused=True
+        self.task.start(
+            self.model,
+            lambda _: pa.concat_tables(self.loader.split.tables, promote_options="permissive"),
         )
+        self.recipe, self.seed = job.train, job.seed
+        self.optimizer = build_optimizer(self.model, job.train)
         valid = Split.open(shards, Manifest.read(shards), "valid", shards)
         self.validation = replace(self.loader, split=valid)
 
@@ -85,10 +88,12 @@ class Training:
         return self.task.metrics(outputs)["mae"]
 
 
-def measure(name: str, shards: Location, options: argparse.Namespace) -> Result:
+def measure(
+    name: str, shards: Location, settings: list[str], options: argparse.Namespace
+) -> Result:
     torch.set_num_threads(options.threads)
     keep_freed_memory()
-    training = Training(name, shards, options.peer_rate)
+    training = Training(name, shards, options.job, settings)
     batches, molecules, spent = training.batches(), 0, 0.0
     seconds, errors = [], []
     for part in range(1, options.validations + 1):
@@ -103,6 +108,7 @@ def measure(name: str, shards: Location, options: argparse.Namespace) -> Result:
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return Result(
         model=name,
+        seed=training.seed,
         parameters=count_parameters(training.model),
         rate=training.recipe.rate,
         epochs=molecules / len(training.loader.split),
@@ -120,12 +126,14 @@ def in_own_process(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def print_table(results: list[Result]) -> None:
-    print("| model | parameters | molecules/s | epochs | process MiB | step MiB | MAE | best MAE |")
-    print("|---" * 8 + "|")
+    print(
+        "| model | seed | parameters | molecules/s | epochs | process MiB | step MiB | MAE | best |"
+    )
+    print("|---" * 9 + "|")
     for r in results:
         print(
-            f"| {r.model} | {r.parameters:,} | {r.molecules_per_second:,.0f} | {r.epochs:.1f} "
-            f"| {r.process_mebibytes:,.0f} | {r.step_mebibytes:,.0f} "
+            f"| {r.model} | {r.seed} | {r.parameters:,} | {r.molecules_per_second:,.0f} "
+            f"| {r.epochs:.1f} | {r.process_mebibytes:,.0f} | {r.step_mebibytes:,.0f} "
             f"| {r.valid_mae[-1]:.3f} | {min(r.valid_mae):.3f} |"
         )
 
@@ -135,17 +143,21 @@ def plot(results: list[Result], file: Path) -> None:
 
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     curves, *panels = figure.subplots(1, 3, width_ratios=[3, 1, 1])
+    firsts = [result for result in results if result.seed == results[0].seed]
+    colours = {result.model: f"C{number}" for number, result in enumerate(firsts)}
     for result in results:
-        label = f"{result.model}, {result.parameters:,} parameters"
-        curves.plot(result.seconds, result.valid_mae, "o-", markersize=3, label=label)
-    curves.set(xlabel="seconds of training", ylabel="validation MAE, eV")
+        label = f"{result.model}, {result.parameters:,} parameters" * (result in firsts)
+        curves.plot(result.seconds, result.valid_mae, color=colours[result.model], label=label)
+    best = min(min(result.valid_mae) for result in results)
+    curves.set(
+        xlabel="seconds of training", ylabel="validation MAE, eV", ylim=(0.9 * best, 2 * best)
+    )
     curves.grid(alpha=0.3)
     curves.legend()
-    names = [result.model.split()[0] for result in results]
-    colours = [line.get_color() for line in curves.lines]
+    names = [result.model.split()[0] for result in firsts]
     bars = {"molecules_per_second": "molecules a second", "step_mebibytes": "peak of a step, MiB"}
     for axes, (field, label) in zip(panels, bars.items(), strict=True):
-        axes.bar(names, [getattr(result, field) for result in results], color=colours)
+        axes.bar(names, [getattr(result, field) for result in firsts], color=[*colours.values()])
         axes.set(ylabel=label)
     figure.savefig(file, dpi=110)
 
@@ -153,6 +165,10 @@ def plot(results: list[Result], file: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="PCQM4M, or its shards")
+    parser.add_argument("--job", default="pcqm4m-tiny")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for all models")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=[*PEERS])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--seconds", type=float, default=180, help="of training, for each model")
     parser.add_argument("--validations", type=int, default=18, help="at equal times")
     parser.add_argument("--threads", type=int, default=1)
@@ -166,10 +182,13 @@ def main() -> None:
     results = []
     with TemporaryDirectory() as folder:
         # A child's peak memory starts at its parent's, so this process must stay small.
-        shards = in_own_process(shards_of, options.data, folder)
-        for name in [OURS, *PEERS]:
-            print(f"Training {name}.", file=sys.stderr)
-            results.append(in_own_process(measure, name, shards, options))
+        shards = in_own_process(shards_of, options.data, folder, options.job, *options.set)
+        for seed, name in product(options.seeds, [OURS, *options.peers]):
+            print(f"Training {name} with seed {seed}.", file=sys.stderr)
+            settings = [*options.set, f"seed={seed}"]
+            if options.peer_rate and name in PEERS:
+                settings.append(f"train.rate={options.peer_rate}")
+            results.append(in_own_process(measure, name, shards, settings, options))
     if options.json:
         print(json.dumps([result._asdict() for result in results]))
     else:

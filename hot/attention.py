@@ -14,9 +14,8 @@ from hot.classes import EDGE, EquivalenceClass
 from hot.cpu import Dropout, linear
 from hot.features import FeatureMap, feature_map
 from hot.grouped import attend
-from hot.groups import Groups
 from hot.light import LightLinear, xavier_std
-from hot.plan import Plan, plan_fused, plan_kernel, plan_softmax
+from hot.plan import Plan, class_plan
 from hot.structure import Structure
 from hot.tensor import SparseTensor
 from hot.wiring import Classes, Wiring, value_arities
@@ -72,10 +71,7 @@ class Attention(nn.Module):
             self.plan(bundle[0], structure)
 
     def plan(self, c: EquivalenceClass, structure: Structure) -> Plan:
-        kernel = self.wiring.kernel
-        build = (plan_fused if self.is_fused else plan_kernel) if kernel else plan_softmax
-        key = "plan", c, kernel, self.is_fused
-        return structure.once(key, lambda: build(Groups(c, kernel, structure)))
+        return class_plan(c, structure, self.wiring.kernel, self.is_fused)
 
     def forward(self, x: SparseTensor, projection: Tensor | None) -> SparseTensor:
         wiring, structure = self.wiring, x.structure

@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hot.classes import GRAPH
+from hot.classes import GRAPH, EquivalenceClass
 from hot.groups import Groups, Runs
+from hot.structure import Structure
 from hot.tuples import expand, pick, ranges
 
 # A group goes pair by pair while it has at most this many pairs for each of its queries and
@@ -71,6 +72,14 @@ class SoftmaxPlan(NamedTuple):
 
 
 Plan = KernelPlan | FusedPlan | SoftmaxPlan
+
+
+def class_plan(
+    c: EquivalenceClass, structure: Structure, kernel: bool = True, fused: bool = False
+) -> Plan:
+    """Built once for a batch."""
+    build = (plan_fused if fused else plan_kernel) if kernel else plan_softmax
+    return structure.once(("plan", c, kernel, fused), lambda: build(Groups(c, kernel, structure)))
 
 
 def plan_fused(groups: Groups) -> FusedPlan:

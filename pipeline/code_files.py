@@ -5,6 +5,7 @@ import os
 import sys
 import tokenize
 from collections.abc import Iterator
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from preprocess.own_code import OwnCode
 
 MAX_CODE_BYTES = 2**18
 # A user's files of these names are never taken for ours or for Python's.
-_RESERVED = {"hot", "jobs", "k8s", "pipeline", "preprocess", *sys.stdlib_module_names}
+_RESERVED = {"hot", "jobs", "k8s", "pipeline", "preprocess", "__main__", *sys.stdlib_module_names}
 
 
 def gather_code(classes: list[str], beside: Path) -> OwnCode:
@@ -56,6 +57,14 @@ def gather_code(classes: list[str], beside: Path) -> OwnCode:
 def _files_of(top: str, folder: Path) -> dict[str, Path]:
     """As Python chooses: a package, else a module, else a plain folder that hides nothing."""
     package, module = folder / top, folder / f"{top}.py"
+    installed_here = metadata.distributions(path=[str(folder)])  # as in a site-packages folder
+    if any(
+        file.parts[0] in (top, module.name)
+        for d in installed_here
+        if d.read_text("RECORD")
+        for file in d.files or []
+    ):
+        return {}
     if not (package / "__init__.py").is_file():
         if module.is_file():
             return {module.name: module}

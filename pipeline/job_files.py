@@ -117,8 +117,8 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     if not is_override(override):
         raise UserError(f"{override!r} is not of the form KEY=VALUE")
     key, _, text = override.partition("=")
-    # A tag's own name may hold dots.
-    *sections, name = key.split(".", 2 if key.startswith("mlflow.tags.") else -1)
+    # A tag's own name may hold dots, and a key that is searched over does.
+    *sections, name = key.split(".", 2 if key.startswith(("mlflow.tags.", "tune.space.")) else -1)
     for section in sections:
         if not isinstance(tree.get(section), dict):
             tree[section] = {}

@@ -32,7 +32,7 @@ def render(job: Job, stage: remote.Stage, template: Template, image: str | None 
         # The entrypoint cannot count this wait: it starts only once the pods run.
         seconds = min(ceil(job.train.resource_wait), MAX_DEADLINE_SECONDS)
         ray_job["spec"]["preRunningDeadlineSeconds"] = seconds
-    if stage == "run":
+    if stage != "preprocess":
         require_outside_registry(job)
         size_for_training(template, job.train)
     _keep_workers_off(template.cluster["headGroupSpec"])

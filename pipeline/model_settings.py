@@ -55,6 +55,7 @@ ENCODER_KEYS = [
     "heads",
     "readout_width",
     "readout_heads",
+    "angles",
     "eigenvectors",
 ]
 
@@ -62,7 +63,7 @@ ENCODER_KEYS = [
 class ModelSettings(Settings):
     init: str | None = Field(default=None, min_length=1)
     freeze: bool = False
-    kind: Annotated[str, one_of("encoder", "mlp", "laplacian")] = "encoder"
+    kind: Annotated[str, one_of("encoder", "lean", "mlp", "laplacian")] = "encoder"
     options: Options = Field(default_factory=dict)
     attention: Literal["kernel", "softmax"] = "kernel"
     layers: int = Field(default=8, ge=0, le=256)
@@ -72,6 +73,7 @@ class ModelSettings(Settings):
     heads: int = Field(default=4, ge=1)
     readout_width: int = Field(default=128, ge=1, le=16384)
     readout_heads: int = Field(default=8, ge=1)
+    angles: bool = True
     eigenvectors: int = Field(default=8, ge=1, le=256)
     dropout: float = Field(default=0.1, ge=0, lt=1)
     molecules: MoleculeSettings = MoleculeSettings()
@@ -84,6 +86,16 @@ class ModelSettings(Settings):
         for width, heads in [("attention_width", "heads"), ("readout_width", "readout_heads")]:
             if getattr(self, width) % getattr(self, heads):
                 raise ValueError(f"model.{width} must be a multiple of model.{heads}")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_the_lean_encoder(self) -> Self:
+        if self.kind == "lean" and (self.attention != "kernel" or not self.layers):
+            raise ValueError("model.kind=lean needs kernel attention and at least one layer")
+        if self.kind == "lean" and (self.width % self.heads or self.width % self.readout_heads):
+            raise ValueError(
+                "model.width must be a multiple of model.heads and model.readout_heads"
+            )
         return self
 
     @model_validator(mode="after")

@@ -6,6 +6,7 @@ from pipeline.model_settings import ENCODER_KEYS, ModelSettings
 from pipeline.runs import Parent
 from pipeline.settings import Job
 from preprocess.errors import UserError
+from preprocess.settings import FeaturiserSettings
 from preprocess.storage import Location
 
 
@@ -27,7 +28,7 @@ def adopt_parent(job: Job, storage: Location, console: Console) -> tuple[Job, Pa
         ),
         (
             settings["data"]["featuriser"],
-            {k: spec["featuriser"][k] for k in ("hydrogens", "stereo")},
+            FeaturiserSettings(**spec["featuriser"]).model_dump(exclude={"descriptors"}),
         ),
     ]
     changes = [f"{k}={v}" for ours, theirs in inherited for k, v in theirs.items() if ours[k] != v]

@@ -36,8 +36,11 @@ class SharedGpus(BackendConfig):
 
 
 @contextmanager
-def process_group(placement: Placement, timeout_seconds: int) -> Iterator["torch.device"]:
-    """Gives this worker's device. Import DeepSpeed only inside, where it is told of the device."""
+def process_group(
+    placement: Placement, timeout_seconds: int, *, alone: bool = False
+) -> Iterator["torch.device"]:
+    """Gives this worker's device. Import DeepSpeed only inside, where it is told of the device.
+    A worker that is `alone` is none of Ray Train's, and sees only the GPU that it was given."""
     import torch
 
     device = torch.device("cpu")
@@ -49,26 +52,30 @@ def process_group(placement: Placement, timeout_seconds: int) -> Iterator["torch
             )
         from ray.train.torch import get_device
 
-        device = get_device()
+        device = torch.device("cuda", 0) if alone else get_device()
         torch.cuda.set_device(device)
     torch.set_num_threads(placement.threads)
     keep_freed_memory()
-    context = ray.train.get_context()
-    rank, size = context.get_world_rank(), context.get_world_size()
+    rank, size, local_rank = 0, 1, 0
+    if not alone:
+        context = ray.train.get_context()
+        rank, size = context.get_world_rank(), context.get_world_size()
+        local_rank = context.get_local_rank()
     os.environ.update(
         DS_ACCELERATOR=device.type,
         RANK=str(rank),
         WORLD_SIZE=str(size),
         # DeepSpeed takes this as the index of its GPU.
-        LOCAL_RANK=str(device.index if placement.gpu else context.get_local_rank()),
+        LOCAL_RANK=str(device.index if placement.gpu else local_rank),
     )
     if not placement.one_machine:
         _use_rays_interface()
     with TemporaryDirectory(prefix="hot-") as folder:
-        meeting_point = f"file://{folder}/store" if placement.one_machine else _free_address()
+        is_near = alone or placement.one_machine
+        meeting_point = f"file://{folder}/store" if is_near else _free_address()
         torch.distributed.init_process_group(
             "nccl" if placement.gpu else "gloo",
-            init_method=broadcast_from_rank_zero(meeting_point),
+            init_method=meeting_point if alone else broadcast_from_rank_zero(meeting_point),
             timeout=timedelta(seconds=timeout_seconds),
             world_size=size,
             rank=rank,

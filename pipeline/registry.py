@@ -26,6 +26,7 @@ _CARRIED_CODE = [
     "preprocess/**/*.py",
     "pipeline/tasks/**/*.py",
     "pipeline/model_*.py",
+    *(f"pipeline/tuning/{name}.py" for name in ("__init__", "space")),
     *(
         f"pipeline/{name}.py"
         for name in ("__init__", "ensemble", "extend", "predictor", "settings")

@@ -10,7 +10,7 @@ from pipeline.settings import Job
 from preprocess.errors import UserError, without_credentials
 from preprocess.nodes import release, require_release
 
-Stage = Literal["run", "preprocess"]
+Stage = Literal["run", "preprocess", "tune"]
 PREFIX = "encoded:"
 MAX_DECODED_BYTES = 2**20
 MAX_ENCODED_BYTES = 120_000  # Linux takes 128 KiB in one argument.
@@ -24,7 +24,7 @@ def entrypoint(job: Job, stage: Stage) -> str:
     """The command for the cluster's head. None of its characters means anything to a shell."""
     settings = job.model_dump(exclude_defaults=True)
     _require_lasting_data(job)
-    if stage == "run":
+    if stage != "preprocess":
         settings.setdefault("mlflow", {})["tracking_uri"] = _lasting_registry(job)
     _refuse_credentials(settings)
     packed = zlib.compress(json.dumps({"release": release(), "settings": settings}).encode())

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from pipeline.model_settings import ModelSettings
+from pipeline.tuning.space import TuneSettings
 from preprocess.own_code import OwnCode, is_own
 from preprocess.settings import DataSettings, Settings, as_range, count_or_range, one_of
 
@@ -45,7 +46,7 @@ class Recipe(Settings):
     patience: int | None = Field(default=None, ge=1)
     batch_size: int = Field(default=1024, ge=1)
     min_batches: int = Field(default=1, ge=1)
-    optimizer: Literal["adamw"] = "adamw"
+    optimizer: Literal["adamw", "muon"] = "adamw"
     rate: float = Field(default=2e-4, gt=0)
     warmup: float = Field(default=0.06, ge=0, le=1)
     decay: bool = True
@@ -152,6 +153,7 @@ class Job(Places):
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
+    tune: TuneSettings = TuneSettings()
     examples: list[dict[str, str]] = Field(default_factory=list)
     code: OwnCode | None = None  # No setting: it is gathered when the job is loaded.
 
@@ -171,8 +173,8 @@ class Job(Places):
         for section, task in _TASK_OF_SECTION.items():
             if task != self.task and getattr(model, section).model_dump(exclude_defaults=True):
                 raise ValueError(f"model.{section} is for the task {task}")
-        if self.task != "molecules" and (model.kind == "laplacian" or self.train.compile):
-            raise ValueError("model.kind=laplacian and train.compile are for molecules")
+        if self.task != "molecules" and (model.kind in ("laplacian", "lean") or self.train.compile):
+            raise ValueError("model.kind=laplacian or lean, and train.compile, are for molecules")
         if self.task != "molecules" and model.init:
             raise ValueError("model.init is for molecules")
         if is_hyperedges and model.hyperedges.hide_batch and self.train.min_batches < 2:
@@ -189,6 +191,15 @@ class Job(Places):
             )
         if train.compile and train.zero_stage == 3:
             raise ValueError("train.compile needs a train.zero_stage from 0 to 2")
+        if train.fused and model.kind == "lean":
+            raise ValueError(
+                "train.fused is not for model.kind=lean, whose values are wider than its keys"
+            )
+        if train.optimizer == "muon" and train.zero_stage:
+            raise ValueError(
+                "train.optimizer=muon needs train.zero_stage=0: it works on whole matrices, "
+                "and the other stages cut them up"
+            )
         if train.cuda_graphs and not train.compile:
             raise ValueError("train.cuda_graphs needs train.compile=true")
         return self

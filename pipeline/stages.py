@@ -21,7 +21,10 @@ Report = dict[str, Any]
 ROWS_SHOWN = 5
 
 
-def run_job(job: Job, *, preprocess: bool, train: bool) -> Report:
+def run_job(
+    job: Job, *, preprocess: bool, train: bool, draws: list[list[str]] | None = None
+) -> Report:
+    """With `draws`, training is a search over these settings."""
     if train and find_spec("deepspeed") is None:
         raise UserError("training needs DeepSpeed, which this project installs on Linux only")
     if job.code:
@@ -55,7 +58,12 @@ def run_job(job: Job, *, preprocess: bool, train: bool) -> Report:
             manifest = _preprocess(job, build, console, cluster)
         _tell_of_rows(manifest, build.folder, console)
         report = shard_report(build.folder, manifest)
-        if train:
+        if draws:
+            from pipeline.tuning.search import tune_and_register
+
+            run = Run(job, storage, build.folder, manifest, parent)
+            report |= tune_and_register(run, draws, console, cluster)
+        elif train:
             from pipeline.training_stage import train_and_register
 
             run = Run(job, storage, build.folder, manifest, parent)

@@ -49,7 +49,7 @@ def _experiment(places: Places) -> str:
 
 
 class Tracker:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, search_id: str | None = None) -> None:
         self._run = run
         self._client = open_client(run.job, create=True)
         require_server(run.job)
@@ -57,6 +57,8 @@ class Tracker:
         self._pages_sent = int(self._client.get_run(self.run_id).data.tags.get(PAGES_TAG, 0))
         self._sending = threading.Lock()
         self._begin()
+        if search_id:
+            self._client.set_tag(self.run_id, "mlflow.parentRunId", search_id)
 
     def _begin(self) -> None:
         """Also shows, before any training, that the server takes artifacts."""

@@ -26,20 +26,16 @@ def train_and_register(
 ) -> dict[str, Any]:
     job = run.job
 
-    def patiently(action: Callable[[], T]) -> T:
-        message = f"MLflow is away; waiting up to {OUTAGE_SECONDS} s for it."
-        return waiting_out(is_outage, action, lambda _: console.say(message))
-
     with sole_driver(run.folder, console.say, queue=False) as lock, explained(job):
         if not (mlflow_answered or run.newest_checkpoint()):
             require_server(job)  # At first contact, silence is more likely a wrong address.
-        tracker = patiently(lambda: Tracker(run))
+        tracker = patiently(console, Tracker, run)
         if run.result_file.is_file():
             console.say(f"Run {run.name} is already trained.")
         else:
             _train(run, tracker, lock, console, cluster)
         result = run.result_file.read_json()
-        uri = patiently(lambda: _register(run, tracker, result))
+        uri = patiently(console, register_run, run, tracker, result)
         report = {
             "run_id": tracker.run_id,
             "resumed_from_step": result["resumed_from_step"],
@@ -49,11 +45,16 @@ def train_and_register(
             "artifacts": str(run.artifacts),
         }
         if job.examples:
-            report["examples"] = patiently(lambda: _predict_examples(job, uri))
+            report["examples"] = patiently(console, _predict_examples, job, uri)
     for remark in result["remarks"]:
         console.say(remark)
     console.say(f"To see the run, {_how_to_see(without_credentials(job.tracking_uri))}")
     return report
+
+
+def patiently(console: Console, call: Callable[..., T], *arguments: Any) -> T:
+    message = f"MLflow is away; waiting up to {OUTAGE_SECONDS} s for it."
+    return waiting_out(is_outage, lambda: call(*arguments), lambda _: console.say(message))
 
 
 def _train(run: Run, tracker: Tracker, lock: Lock, console: Console, cluster: Cluster) -> None:
@@ -73,7 +74,7 @@ def _train(run: Run, tracker: Tracker, lock: Lock, console: Console, cluster: Cl
         raise
 
 
-def _register(run: Run, tracker: Tracker, result: Any) -> str:
+def register_run(run: Run, tracker: Tracker, result: Any) -> str:
     from pipeline.model_files import StoredModel
 
     tracker.finish(result)

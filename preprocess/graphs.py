@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+NUMBER_COLUMNS = ["node_numbers", "hyperedge_numbers"]
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ import pyarrow as pa
 import rdkit
 from rdkit import Chem, rdBase
 
+from preprocess.atom_numbers import number_counts, numbers_of
 from preprocess.descriptors import DESCRIPTOR_COUNT, describe
 from preprocess.errors import RowError
-from preprocess.graphs import Array, Graphs, matrix_column
+from preprocess.graphs import NUMBER_COLUMNS, Array, Graphs, list_column, matrix_column
 from preprocess.offline_ogb import import_ogb
 from preprocess.settings import FeaturiserSettings
 
@@ -97,8 +98,11 @@ class Featurised:
 
 def describe_features(settings: FeaturiserSettings) -> dict[str, Any]:
     """What a model must know of its input."""
+    # A later key is left out while it is off, so that it renames no shards.
+    unused = {key for key in ("chemistry", "huckel") if not getattr(settings, key)}
     return {
-        "featuriser": settings.model_dump(),
+        "featuriser": settings.model_dump(exclude=unused),
+        **({"number_counts": [*counts]} if any(counts := number_counts(settings)) else {}),
         "featuriser_version": FEATURISER_VERSION,
         "rdkit": rdkit.__version__,
         "atom_feature_sizes": [feature.size for feature in _ATOM_FEATURES],
@@ -115,7 +119,7 @@ def featurise(
     nodes, edges = _Columns(_ATOM_FEATURES), _Columns(_BOND_FEATURES)
     begins: list[int] = []
     ends: list[int] = []
-    descriptors = []
+    descriptors, numbers, counts = [], [], number_counts(settings)
     with rdBase.BlockLogs():
         for position, text in enumerate(smiles):
             text = (text or "").strip()
@@ -140,6 +144,10 @@ def featurise(
             edges.add(bonds, text)
             begins += map(Chem.Bond.GetBeginAtomIdx, bonds)
             ends += map(Chem.Bond.GetEndAtomIdx, bonds)
+            if any(counts):
+                own = slice(len(ends) - len(bonds), None)
+                pairs = np.array([begins[own], ends[own]], int).T
+                numbers.append(numbers_of(molecule, atoms, bonds, pairs, settings))
     graphs = Graphs(
         node_counts=np.array(nodes.counts, np.int32),
         nodes=nodes.positions(),
@@ -152,6 +160,9 @@ def featurise(
     if settings.descriptors:
         matrix = np.array(descriptors, np.float32).reshape(-1, DESCRIPTOR_COUNT)
         columns["descriptors"] = matrix_column(matrix)
+    for side, name in enumerate(NUMBER_COLUMNS if any(counts) else []):
+        matrix = np.vstack([np.zeros((0, counts[side]), np.float16), *(n[side] for n in numbers)])
+        columns[name] = list_column(np.array((nodes, edges)[side].counts), matrix_column(matrix))
     return Featurised(pa.table(columns), kept, errors, excused)
 
 

@@ -107,6 +107,8 @@ class FeaturiserSettings(Settings):
     hydrogens: bool = False
     stereo: bool = True
     descriptors: bool = False
+    chemistry: bool = False
+    huckel: bool = False
 
 
 class SetCounts(Settings):

@@ -13,6 +13,7 @@ import numpy as np
 
 from preprocess.errors import UserError
 from preprocess.graphs import Array
+from preprocess.numbers import is_blank
 from preprocess.settings import SPLIT_NAMES, SPLITS, DataSettings
 from preprocess.table_files.text import text_lines
 from preprocess.tables import plain_name
@@ -31,7 +32,10 @@ def splits_of_files(names: Sequence[str]) -> list[str | None]:
 
 def usual_splits(cells: Sequence[str | None], where: Callable[[int], str]) -> list[str]:
     """A column's names for the splits, as ours. A blank stays blank."""
-    names = {cell: plain_name(cell or "") for cell in dict.fromkeys(cells)}
+    names = {
+        cell: "" if is_blank(cell or "") else plain_name(cell or "")
+        for cell in dict.fromkeys(cells)
+    }
     for cell, name in names.items():
         if name and name not in SPLIT_NAMES:
             raise UserError(

@@ -13,6 +13,7 @@ from pipeline.cli.common import AsJson, JobName, Overrides, print_report
 from pipeline.errors import RunError
 from pipeline.job_files import find_job, load_job, shipped_jobs
 from pipeline.training.memory import collect_garbage_rarely
+from pipeline.tuning.plan import job_file, trial_settings
 from preprocess.errors import UserError
 
 app = typer.Typer(
@@ -29,7 +30,7 @@ def _run_stages(name: str, overrides: list[str] | None, as_json: bool, **stages:
     job = load_job(name, overrides or [])
     from pipeline.stages import run_job
 
-    print_report(run_job(job, **stages), as_json)
+    print_report(run_job(job, draws=None, **stages), as_json)
 
 
 @app.command()
@@ -48,6 +49,17 @@ def preprocess(job: JobName, overrides: Overrides = None, as_json: AsJson = Fals
 def train(job: JobName, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Train on shards that exist, then evaluate and register."""
     _run_stages(job, overrides, as_json, preprocess=False, train=True)
+
+
+@app.command()
+def tune(job: JobName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Search tune.space, register the best trial, and print its settings as a job file."""
+    settings = load_job(job, overrides or [])
+    draws = trial_settings(settings)
+    from pipeline.stages import run_job
+
+    report = run_job(settings, preprocess=True, train=True, draws=draws)
+    print_report(report | {"job_file": job_file(settings, report["best"])}, as_json)
 
 
 app.command()(inference.evaluate)

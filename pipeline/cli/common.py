@@ -2,13 +2,16 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
 from pipeline.console import Console
 from pipeline.job_files import is_override, load_places
-from pipeline.settings import Places
+from pipeline.remote import Stage
+from pipeline.settings import Job, Places
+from pipeline.tuning.plan import trial_settings
 from preprocess.errors import UserError
 
 Overrides = Annotated[
@@ -17,6 +20,7 @@ Overrides = Annotated[
 ]
 JobName = Annotated[str, typer.Argument(metavar="JOB", help="A shipped job's name or a YAML file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Tune = Annotated[bool, typer.Option("--tune", help="Search, as `hot tune` does.")]
 TrustCode = Annotated[
     bool, typer.Option("--trust-code", help="Run the code that a model was trained with, if any.")
 ]
@@ -33,6 +37,14 @@ def console() -> Console:
     return Console(sys.stderr)
 
 
+def stage_of(job: Job, *, preprocess: bool, tune: bool) -> Stage:
+    if preprocess and tune:
+        raise UserError("give --preprocess or --tune, not both")
+    if tune:
+        trial_settings(job)
+    return "preprocess" if preprocess else "tune" if tune else "run"
+
+
 def split_arguments(arguments: list[str] | None) -> tuple[str | None, Places]:
     """One optional argument among KEY=VALUE settings."""
     plain = [argument for argument in arguments or [] if not is_override(argument)]
@@ -45,12 +57,20 @@ def print_report(report: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(report))
         return
+    if "job_file" in report:  # The rest is comments, so that the output can be run.
+        about = {key: value for key, value in report.items() if key != "job_file"}
+        print(*(f"# {line}" for line in _lines(about)), report["job_file"], sep="\n", end="")
+    else:
+        sys.stdout.writelines(f"{line}\n" for line in _lines(report))
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
     width = max(map(len, report), default=0)
     for key, value in report.items():
         items = value if isinstance(value, list) else [value]
         lines = _metric_lines(value) if key == "metrics" else [*map(_as_text, items)]
         for number, line in enumerate(lines):
-            print(f"{'' if number else key:{width}}  {line}")
+            yield f"{'' if number else key:{width}}  {line}"
 
 
 def _metric_lines(metrics: dict[str, float]) -> list[str]:

@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.common import JobName, Overrides
+from pipeline.cli.common import JobName, Overrides, Tune, stage_of
 from pipeline.job_files import load_job
-from pipeline.remote import Stage
 
 
 def manifest(
@@ -19,13 +18,14 @@ def manifest(
     ] = None,
     image: Annotated[str | None, typer.Option(help="Replaces the template's image.")] = None,
     preprocess: Annotated[bool, typer.Option("--preprocess", help="Only preprocess.")] = False,
+    tune: Tune = False,
 ) -> None:
     """Print a RayJob for `kubectl apply -f -`."""
     settings = load_job(job, overrides or [])
     from pipeline.manifest import default_template, render
     from pipeline.manifest_template import Template
 
-    stage: Stage = "preprocess" if preprocess else "run"
+    stage = stage_of(settings, preprocess=preprocess, tune=tune)
     start = (
         Template.read(template, template.name) if template else default_template(settings, stage)
     )

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.common import AsJson, JobName, Overrides, console, print_report
+from pipeline.cli.common import AsJson, JobName, Overrides, Tune, console, print_report, stage_of
 from pipeline.job_files import load_job
 from pipeline.remote import entrypoint
 
@@ -16,6 +16,7 @@ def submit(
     ],
     overrides: Overrides = None,
     preprocess: Annotated[bool, typer.Option("--preprocess", help="Only write shards.")] = False,
+    tune: Tune = False,
     wait: Annotated[
         bool, typer.Option("--wait", help="Follow the log, and exit with the job's result.")
     ] = False,
@@ -23,7 +24,7 @@ def submit(
 ) -> None:
     """Send a job to a Ray cluster. Its token is read from RAY_AUTH_TOKEN."""
     settings = load_job(job, overrides or [])
-    command = entrypoint(settings, "preprocess" if preprocess else "run")
+    command = entrypoint(settings, stage_of(settings, preprocess=preprocess, tune=tune))
     from pipeline.submission import Submission
 
     submission = Submission(address, settings.name)

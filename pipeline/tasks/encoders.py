@@ -7,6 +7,7 @@ from torch import nn
 
 from hot import Encoder, EquivariantMLP, Structure
 from hot.classes import Order
+from hot.lean import LeanEncoder
 from pipeline.model_settings import ModelSettings
 from preprocess.errors import UserError
 from preprocess.own_code import is_own, own_class
@@ -26,6 +27,10 @@ def build_encoder(size: ModelSettings, orders: Sequence[Order]) -> nn.Module:
     """From a `SparseTensor` of the model's width to another."""
     if size.kind == "mlp":
         return EquivariantMLP(orders, size.width, size.width, None, dropout=size.dropout)
+    if size.kind == "lean":
+        return LeanEncoder(
+            size.layers, **size.model_dump(include={"angles", *_SIZES} - {"readout_width"})
+        )
     sizes: dict[str, Any] = size.model_dump(include=_SIZES)
     sizes |= {"in_width": size.width, "out_width": None, "kernel": size.attention == "kernel"}
     if not is_own(size.kind):

@@ -52,3 +52,13 @@ class Standardising(nn.Module):
         """[rows, N]; NaN becomes the mean."""
         scaled = (numbers - self.mean) * self.scale
         return scaled.nan_to_num().clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+
+
+class NumberEmbedding(Standardising):
+    def __init__(self, count: int, width: int) -> None:
+        super().__init__(count)
+        self.linear = nn.Linear(count, width, bias=False)
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        """[entries, N] -> [entries, C]"""
+        return self.linear(self.standardised(numbers))

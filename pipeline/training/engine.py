@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pipeline.settings import TrainSettings
 from pipeline.training.acceleration import accelerate
 from pipeline.training.lean_deepspeed import deepspeed
+from pipeline.training.optimizers import build_optimizer
 from pipeline.training.state import Snapshot
 
 zero = deepspeed.utils
@@ -27,9 +28,7 @@ class DeepSpeedEngine:
         self._stage, self._is_partitioned = settings.zero_stage, settings.zero_stage > 0
         self._micro_batches = micro_batches
         self._norm = torch.zeros(())
-        self._optimizer = torch.optim.AdamW(
-            model.parameters(), lr=0.0, weight_decay=settings.weight_decay, fused=True
-        )
+        self._optimizer = build_optimizer(model, settings)
         bf16 = settings.precision == "bf16" or (
             settings.precision == "auto" and device.type == "cuda"
         )
@@ -78,13 +77,16 @@ class DeepSpeedEngine:
     def snapshot(self) -> Snapshot:
         """Every rank must call this."""
         weights = dict(self.model.state_dict())
-        example = next(iter(self._optimizer.state.values()))
-        optimizer = {key: value for key, value in example.items() if value.ndim == 0}
-        keys = [key for key in example if key not in optimizer]
+        held = {
+            key: value for state in self._optimizer.state.values() for key, value in state.items()
+        }
+        optimizer = {key: value for key, value in held.items() if value.ndim == 0}
+        scalars = {*optimizer}
         for name, parameter in self.model.named_parameters():
             if self._is_partitioned:
                 weights[name] = zero.safe_get_full_fp32_param(parameter)
-            for key in keys:
+            own = held if self._is_partitioned else self._optimizer.state[parameter]
+            for key in sorted(own.keys() - scalars):  # In one order on all ranks.
                 optimizer[f"{name}/{key}"] = (
                     zero.safe_get_full_optimizer_state(parameter, key)
                     if self._is_partitioned
@@ -103,7 +105,8 @@ class DeepSpeedEngine:
             name, _, key = path.rpartition("/")
             if not name:
                 for held in self._optimizer.state.values():
-                    held[key].copy_(value)
+                    if key in held:
+                        held[key].copy_(value)
             else:
                 self._set_state(parameters[name], key, value.to(self.device))
 

@@ -1,81 +1,27 @@
-"""What each column of the tables is, a feature or a target, and its cells as numbers.
+"""Tells what each column of the tables is: a target or a feature, and of which kind."""
 
-Shape letters: R rows of one table.
-"""
-
-import math
 import re
-from collections.abc import Iterator
-from typing import Literal
 
 import numpy as np
 import pandas as pd
-from pydantic import BaseModel
 
 from preprocess.errors import UserError
 from preprocess.graph_tables.linking import plain_ids
+from preprocess.graph_tables.schema import Field, Schema
 from preprocess.graph_tables.sheets import ID_COLUMNS, SPLIT, Sheet
-from preprocess.labels import Kind, kind_of, read_labels, require_few_targets, require_readable
-from preprocess.numbers import BLANKS, Column, plain_numbers, read_numbers, require_unambiguous
+from preprocess.labels import kind_of, require_few_targets, require_readable
+from preprocess.numbers import BLANKS, Column, read_numbers, require_unambiguous
 from preprocess.settings import DataSettings
-from preprocess.tables import columns_matching, listed, places_of
+from preprocess.tables import columns_matching, listed
 
 MAX_CLASSES, MAX_GUESSED_CLASSES, MAX_CATEGORIES = 1024, 100, 2**16
-
-
-class Field(BaseModel):
-    name: str
-    kind: Kind | Literal["multiclass", "number", "category"]
-    values: list[str] = []  # its classes or categories
-
-    def is_in(self, sheet: Sheet) -> bool:
-        return len(places_of(self.name, [*sheet.cells])) == 1
-
-    def read(self, sheet: Sheet) -> Column:
-        """[R] numbers, or places in `values`. A feature's count from 1, and 0 is any other."""
-        if not self.is_in(sheet):
-            if len(sheet.cells):
-                raise UserError(f"{sheet.name} has no column {self.name!r}, which the model reads")
-            return Column(np.zeros(0), {})
-        cells = sheet.cells.iloc[:, places_of(self.name, [*sheet.cells])[0]]
-        if self.kind in ("number", "regression", "binary"):
-            texts = plain_numbers(cells.tolist(), sheet.expects_commas)
-            return read_labels(
-                texts, self.name, "binary" if self.kind == "binary" else "regression"
-            )
-        names = plain_ids(cells)
-        found = pd.Index(self.values, dtype=str).get_indexer(names)
-        if self.kind == "category":
-            return Column(found + 1, {})
-        odd = np.flatnonzero((found < 0) & ~_is_blank(names)).tolist()
-        faults = {row: f"{self.name} is {names.iloc[row][:40]!r}, which is no class" for row in odd}
-        return Column(np.where(found < 0, math.nan, found), faults)
-
-
-class Schema(BaseModel):
-    """How tables become shard rows. A model keeps it, to read other tables alike."""
-
-    level: str  # the table that holds the targets
-    targets: list[Field]
-    features: dict[str, list[Field]]  # of each table
-    directed: bool
-
-    def of_kind(self, level: str, kind: str) -> list[Field]:
-        return [field for field in self.features[level] if field.kind == kind]
-
-    def remarks(self) -> Iterator[str]:
-        for target in self.targets:
-            classes = f"one of {len(target.values) or 2} classes"
-            kind = "a measurement" if target.kind == "regression" else classes
-            yield f"The target {target.name!r} of the {self.level} is {kind}."
-        for level in self.features:
-            for kind, plural in [("number", "numbers"), ("category", "categories")]:
-                if names := [field.name for field in self.of_kind(level, kind)]:
-                    yield f"The {level}' {plural}: {listed(names, 8)}."
+MANY_CLASSES = 10  # With more, and under two rows for each, they are names or numbers with a unit.
+# Among words these are how programs write a blank, while None and Na may well be classes.
+_BLANK_WORDS = ["NA", "N/A", "#N/A", "<NA>", "nan", "NaN", "null", "NULL"]
 
 
 def infer_schema(sheets: dict[str, Sheet], settings: DataSettings) -> tuple[Schema, list[str]]:
-    """Also gives remarks on the columns that are not used."""
+    """Also gives remarks on what is not used, or may be misread."""
     free = {
         level: [name for name in sheet.cells if name not in (*ID_COLUMNS[level], SPLIT)]
         for level, sheet in sheets.items()
@@ -97,6 +43,8 @@ def infer_schema(sheets: dict[str, Sheet], settings: DataSettings) -> tuple[Sche
 
     targets = [_target(sheets[level], name, is_category(sheets[level], name)) for name in names]
     features, remarks = {key: list[Field]() for key in sheets}, []
+    for target in targets:
+        remarks += _remarks_on(sheets[level], target)
     for key, sheet in sheets.items():
         for name in free[key]:
             if (key == level and name in names) or (inputs and name not in inputs):
@@ -105,9 +53,11 @@ def infer_schema(sheets: dict[str, Sheet], settings: DataSettings) -> tuple[Sche
                 features[key].append(field)
             else:
                 remarks.append(f"{sheet.name}: no two rows share a {name!r}, so it is not used.")
-    return Schema(
-        level=level, targets=targets, features=features, directed=settings.directed
-    ), remarks
+    tables = [key for key, sheet in sheets.items() if len(sheet.cells)]
+    schema = Schema(
+        level=level, targets=targets, features=features, directed=settings.directed, tables=tables
+    )
+    return schema, remarks
 
 
 def _named(key: str, asked: list[str], columns: list[str]) -> set[str]:
@@ -141,26 +91,47 @@ def _find_targets(free: dict[str, list[str]], asked: list[str]) -> tuple[str, li
 
 
 def _target(sheet: Sheet, name: str, is_category: bool | None) -> Field:
-    cells, values = sheet.cells[name].tolist(), _counted(sheet, name).index.tolist()
-    if len(values) < 2:
-        found = f"is always {values[0][:40]!r}" if values else "has no label"
-        raise UserError(f"the target {name!r} {found}, so there is nothing to learn")
-    kind = "regression" if is_category is False else kind_of(cells)
-    field = Field(name=name, kind=kind)
+    cells, counts = sheet.cells[name].tolist(), _counted(sheet, name)
+    written = counts[~counts.index.str.lower().isin(BLANKS)]
+    field = Field(name=name, kind="regression" if is_category is False else kind_of(cells))
     column = field.read(sheet)
-    if kind == "binary" and (len(values) == 2 or 20 * len(column.faults) < len(cells)):
+    is_words = _is_words(read_numbers(written.index.repeat(written).tolist(), name))
+    if is_words and field.kind != "binary":
+        written = counts if is_category else counts.drop(_BLANK_WORDS, errors="ignore")
+    if len(written) < 2:
+        found = f"is always {written.index[0][:40]!r}" if len(written) else "has no label"
+        raise UserError(f"the target {name!r} {found}, so there is nothing to learn")
+    has_few_strays = is_category is None and 20 * len(column.faults) < written.sum()
+    if field.kind == "binary" and (len(written) == 2 or has_few_strays):
         return field
     if is_category is None:
         require_unambiguous(column, sheet.where)
-        is_category = kind == "binary" or _is_words(column) or _counts_classes(values)
+        if is_words or field.kind == "binary":
+            is_category = True
+        elif is_category := _counts_classes(name, column):  # A stray word then costs its row.
+            written = written[np.isfinite(read_numbers(written.index.tolist(), name).values)]
     if not is_category:
         require_readable(column, cells, name, sheet.where)
         return field
-    if len(values) > MAX_CLASSES:
+    if len(written) > MAX_CLASSES or 2 * len(written) > max(written.sum(), 2 * MANY_CLASSES):
         raise UserError(
-            f"the target {name!r} has {len(values):,} classes; the limit is {MAX_CLASSES:,}"
+            f"the target {name!r} has {len(written):,} classes in {written.sum():,} rows, such as "
+            f"{listed(written.index.tolist(), 3)}; write plain numbers, or up to {MAX_CLASSES:,} "
+            "classes that several rows share"
         )
-    return Field(name=name, kind="multiclass", values=values)
+    return Field(name=name, kind="multiclass", values=written.index.tolist())
+
+
+def _remarks_on(sheet: Sheet, target: Field) -> list[str]:
+    """On cells that may not have been meant as they are read."""
+    counts, name = _counted(sheet, target.name), repr(target.name)
+    blank = [v for v in counts.index if v.lower() in BLANKS and v not in target.values]
+    once = [value for value in target.values if counts[value] == 1]
+    doubts = [
+        (blank, f"In {name}, these count as blank"),
+        (once, f"Only one row has each such {name}"),
+    ]
+    return [f"{what}: {listed(values, 8)}." for values, what in doubts if values and target.values]
 
 
 def _feature(sheet: Sheet, name: str, is_category: bool | None) -> Field | None:
@@ -184,23 +155,24 @@ def _feature(sheet: Sheet, name: str, is_category: bool | None) -> Field | None:
     return Field(name=name, kind="category", values=values) if values else None
 
 
-def _is_blank(cells: pd.Series) -> np.ndarray:
-    return cells.str.lower().isin(BLANKS).to_numpy()
-
-
 def _counted(sheet: Sheet, name: str) -> pd.Series:
     """How often each value comes, in an order that does not depend on the rows'."""
-    cells = plain_ids(sheet.cells[name])
-    counts = cells[~_is_blank(cells)].value_counts()
-    return counts[sorted(counts.index, key=lambda value: (len(value), value))]
+    counts = plain_ids(sheet.cells[name]).value_counts().drop("", errors="ignore")
+    return counts.loc[sorted(counts.index, key=lambda value: (len(value), value))]
 
 
 def _is_words(column: Column) -> bool:
     return len(column.faults) > np.isfinite(column.values).sum()
 
 
-def _counts_classes(values: list[str]) -> bool:
-    """Whether they are 0, 1, 2, … or 1, 2, 3, … with no gap."""
-    numbers = read_numbers(values, "").values
-    runs = (np.arange(len(values)) + start for start in (0, 1))
-    return len(values) <= MAX_GUESSED_CLASSES and any((np.sort(numbers) == r).all() for r in runs)
+def _counts_classes(name: str, column: Column) -> bool:
+    """Whether its numbers are 0, 1, 2, … or 1, 2, 3, … with no gap."""
+    numbers = np.unique(column.values[np.isfinite(column.values)])
+    if not 2 <= len(numbers) <= MAX_GUESSED_CLASSES or (np.diff(numbers) != 1).any():
+        return False
+    if numbers[0] == -1:
+        raise UserError(
+            f"in the target {name!r}, -1 may be a number, a class or no label; "
+            f"set data.numbers=[{name}] or data.categories=[{name}], or leave those cells blank"
+        )
+    return numbers[0] in (0, 1)

@@ -11,7 +11,8 @@ from preprocess.graph_tables.sheets import ID_COLUMNS, Sheet, Sheets
 from preprocess.settings import DataSettings
 from preprocess.sources.hypergraph.files import MAX_BYTES
 from preprocess.sources.hypergraph.limits import require_at_most
-from preprocess.table_files import open_table
+from preprocess.table_files import SUFFIXES, open_table
+from preprocess.table_files.text import format_of
 from preprocess.tables import MissingColumn, plain_name
 
 CHUNK_ROWS = 2**14
@@ -25,7 +26,7 @@ def read_sheets(path: Path, settings: DataSettings) -> Sheets:
         largest = max((file.stat().st_size for file in files), default=0)
         require_at_most(MAX_BYTES, largest, f"bytes in a file of {path}")
         if (path / OGB_SIZES).is_file():
-            return read_ogb(path, settings.split == "auto")
+            return read_ogb(path, settings.split == "auto" and (path / "split").is_dir())
         if indicators := [file for file in files if file.name.endswith(TU_INDICATOR)]:
             return read_tu(indicators)
         if (tables := _tables_in(path)) and not _names_a_hypergraphs_nodes(tables):
@@ -36,8 +37,12 @@ def read_sheets(path: Path, settings: DataSettings) -> Sheets:
 def _tables_in(folder: Path) -> dict[str, Path]:
     tables: dict[str, Path] = {}
     for entry in sorted(folder.iterdir()):
-        level, _, suffix = entry.name.lower().partition(".")
-        if level in ID_COLUMNS and suffix != "txt" and tables.setdefault(level, entry) != entry:
+        level, suffix = entry.name.lower().partition(".")[0], format_of(entry)
+        if (
+            level in ID_COLUMNS
+            and suffix in SUFFIXES - {".txt"}
+            and tables.setdefault(level, entry) != entry
+        ):
             raise UserError(f"{folder} has both {tables[level].name} and {entry.name}; keep one")
     if tables and "nodes" not in tables:
         raise UserError(f"{folder} has no table `nodes`, such as nodes.csv or nodes.parquet")
@@ -46,6 +51,8 @@ def _tables_in(folder: Path) -> dict[str, Path]:
 
 def _names_a_hypergraphs_nodes(tables: dict[str, Path]) -> bool:
     """That source calls its id column `node`."""
+    if {"graphs", "edges"} & {*tables}:
+        return False
     try:
         with open_table(tables["nodes"], ["node"]) as table:
             return "node_id" not in map(plain_name, table.header)

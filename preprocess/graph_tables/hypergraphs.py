@@ -6,8 +6,9 @@ import pandas as pd
 
 from preprocess.errors import UserError
 from preprocess.graph_tables.numbered import LABEL
-from preprocess.graph_tables.sheets import NODE_ID, SPLIT, Sheet, Sheets
+from preprocess.graph_tables.sheets import GRAPH_ID, NODE_ID, SPLIT, Sheet, Sheets
 from preprocess.hypergraph.names import MEMBERS, join_members
+from preprocess.numbers import is_blank
 from preprocess.settings import DataSettings
 from preprocess.sources.hypergraph import table
 from preprocess.sources.hypergraph.files import File, list_files
@@ -35,7 +36,11 @@ def read_hypergraph(path: Path, settings: DataSettings) -> Sheets:
     nodes, hyperedges = _frames(listing)
     declared, name = pd.DataFrame(), files[0].base_name
     if len(files) == 1 and files[0].kind == "json":
-        declared, about = (frame.map(as_text).astype(str) for frame in hif_attributes(files[0]))
+        taken = {name: f"{name}_attribute" for name in (GRAPH_ID, NODE_ID, MEMBERS)}
+        declared, about = (
+            frame.map(as_text).astype(str).rename(columns=taken)
+            for frame in hif_attributes(files[0])
+        )
         hyperedges = hyperedges[[MEMBERS]].join(about.set_axis(hyperedges.index))
     if given:
         declared, name = given[1].set_index("node"), given[0].base_name
@@ -94,4 +99,13 @@ def _frames(listing: Listing) -> tuple[pd.DataFrame, pd.DataFrame]:
 def _labels(file: File) -> pd.Series:
     """By the line's number, from 1."""
     lines = [line.strip() for line in file.text.splitlines()]
+    if (
+        len(lines) > 1
+        and lines[0][:1].isalpha()
+        and "".join(lines[1:]).isdecimal()
+        and not is_blank(lines[0])
+    ):
+        raise UserError(
+            f"{file.name} begins with {lines[0][:40]!r}; its lines are counted, so remove a header"
+        )
     return pd.Series(lines, range(1, len(lines) + 1), dtype=str)

@@ -18,6 +18,7 @@ from preprocess.hypergraph.sets import NodeSets
 
 MAX_ENTRIES = 2**22  # nodes and members of one graph, which a step takes whole
 MAX_TOTAL_ENTRIES = 2**28
+SOLE_GRAPH = "0"
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Linked:
     def names(self, level: str, directed: bool) -> list[str]:
         """[R] which are equal for copies, and do not depend on the order of any table."""
         graphs = plain_ids(self.sheets["graphs"].cells[GRAPH_ID]).to_numpy()[self.graph_of[level]]
+        if self.num_graphs == 1:  # Its id may be given or not.
+            graphs = np.full(len(graphs), SOLE_GRAPH)
         if level == "graphs":
             return graphs.tolist()
         nodes = plain_ids(self.sheets["nodes"].cells[NODE_ID]).to_numpy()
@@ -104,7 +107,9 @@ def _complete(tables: dict[str, Sheet]) -> dict[str, Sheet]:
         raise UserError(f"{nodes.name} has no row")
     if lacking := [s for s in tables.values() if GRAPH_ID not in s.cells]:
         having = [s for s in tables.values() if GRAPH_ID in s.cells and len(s.cells)]
-        ids = {name for s in having for name in plain_ids(s.cells[GRAPH_ID]).unique()} or {"0"}
+        ids = {name for s in having for name in plain_ids(s.cells[GRAPH_ID]).unique()} or {
+            SOLE_GRAPH
+        }
         if len(ids) > 1:
             raise UserError(
                 f"{lacking[0].name} needs a column {GRAPH_ID!r}, as {having[0].name} has"

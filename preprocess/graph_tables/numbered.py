@@ -3,14 +3,13 @@
 Shape letters: G graphs.
 """
 
-import io
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from preprocess.errors import UserError
-from preprocess.graph_tables.sheets import GRAPH_ID, NODE_ID, SPLIT, Sheet, Sheets
+from preprocess.graph_tables.sheets import GRAPH_ID, NODE_ID, SPLIT, Sheet, Sheets, numbered
 from preprocess.graphs import Array, places_in
 from preprocess.sources.hypergraph.limits import MAX_NODES, require_at_most
 from preprocess.splits import ogb_splits
@@ -27,6 +26,8 @@ def read_tu(indicators: list[Path]) -> Sheets:
         raise UserError(f"{indicator.parent} holds several sets of graphs; keep one in a folder")
     prefix = str(indicator).removesuffix(TU_INDICATOR)
     graph_of = _read(indicator, [GRAPH_ID])[GRAPH_ID]
+    if not len(graph_of):
+        raise UserError(f"{indicator} is empty")
     edges = _read(Path(f"{prefix}_A.txt"), ["source", "target"])
     # An unknown node gets some graph, where it is then missed by name.
     graphs = edges["source"].map(graph_of.rename(str)).fillna(graph_of.iloc[0])
@@ -46,7 +47,7 @@ def read_tu(indicators: list[Path]) -> Sheets:
             names[not labels.exists()] = LABEL
         classes, measured = map(_beside, (labels, attributes), names, [len(frame)] * 2)
         tables[f"{kind}s"] = Sheet(
-            {"graph": labels, "node": indicator, "edge": Path(f"{prefix}_A.txt")}[kind].name,
+            Path(prefix).name + ("_A.txt" if kind == "edge" else f"_{kind}_*.txt"),
             pd.concat([frame.astype(str), classes, measured], axis=1),
             categories=tuple(classes),
             numbers=tuple(measured),
@@ -98,15 +99,13 @@ def _read(file: Path, names: list[str] | None = None) -> pd.DataFrame:
     with text_lines(file) as lines:
         text = "".join(lines)
     text = text.rstrip() if names else text  # Elsewhere, a blank line is a blank label.
-    try:
-        frame = pd.read_csv(
-            io.StringIO(text), header=None, dtype=str, na_filter=False, skip_blank_lines=False
-        )
-    except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
-        raise UserError(f"{file} cannot be read: {str(error).strip()}") from None
-    if names and frame.shape[1] != len(names):
-        raise UserError(f"{file} has {frame.shape[1]} values a line, and should have {len(names)}")
-    frame = frame.apply(lambda column: column.str.strip()).set_axis(frame.index + 1)
+    rows = pd.Series(text.splitlines(), dtype=str).rename(lambda place: place + 1)
+    counts = rows[rows.str.strip() != ""].str.count(",") + 1
+    width = len(names) if names else int(counts.iloc[0]) if len(counts) else 1
+    if len(odd := counts[counts != width]):
+        raise UserError(f"{file}, line {odd.index[0]} has {odd.iloc[0]} values, and not {width}")
+    frame = rows.str.split(",", expand=True).reindex(columns=range(width)).fillna("").astype(str)
+    frame = pd.DataFrame({place: column.str.strip() for place, column in frame.items()})
     return frame.set_axis(names, axis=1) if names else frame
 
 
@@ -117,7 +116,7 @@ def _beside(file: Path, name: str, rows: int) -> pd.DataFrame:
     frame = _read(file)
     if len(frame) < rows or (frame[rows:] != "").any(axis=None):
         raise UserError(f"{file} has {len(frame):,} lines, and should have {rows:,}")
-    return frame[:rows].rename(columns=lambda n: f"{name}_{n + 1}" if frame.shape[1] > 1 else name)
+    return numbered(frame[:rows], name)
 
 
 def _whole_numbers(file: Path, cells: pd.Series) -> Array:

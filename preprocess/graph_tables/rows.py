@@ -10,8 +10,8 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from preprocess.graph_tables.columns import Schema
 from preprocess.graph_tables.linking import Linked
+from preprocess.graph_tables.schema import Schema
 from preprocess.graph_tables.sheets import GRAPH_ID, NODE_ID
 from preprocess.graphs import Array, cut_by_cost, list_column, matrix_column, narrow, whole_column
 from preprocess.numbers import Column, join_columns
@@ -46,7 +46,7 @@ class GraphRows:
             return list_column(linked.counts(level), values.take(linked.order[level]))
 
         def ids(level: str, name: str) -> pa.Array:
-            return pa.array(linked.sheets[level].cells[name].tolist(), pa.string())
+            return pa.array(linked.sheets[level].cells[name].str.strip().tolist(), pa.string())
 
         sets = linked.members["edges"] + linked.members["hyperedges"]
         graph_of = np.r_[linked.graph_of["edges"], linked.graph_of["hyperedges"]]

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from preprocess.errors import UserError
 from preprocess.tables import as_text, listed, plain_name
@@ -18,6 +20,7 @@ ID_COLUMNS = {
     "hyperedges": [GRAPH_ID, "members"],
 }
 MAX_COLUMNS = 2**14
+_LIST = r'"[^" ]+"(?: "[^" ]+")*'  # as `as_text` writes one
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ class Sheet:
         for column in ID_COLUMNS[level][1:] or [GRAPH_ID] * (len(cells) > 1):
             if column not in header:
                 raise UserError(f"{name} has no column {column!r}; it has {listed([*header])}")
-        return cls(name, cells.set_axis(header, axis=1), **about)
+        columns = [_unpacked(name, column) for _, column in cells.set_axis(header, axis=1).items()]
+        return cls(name, pd.concat(columns, axis=1), **about)
 
     def where(self, place: int) -> str:
         return f"{self.name}, row {self.cells.index[place]}"
@@ -64,7 +68,8 @@ class Sheets:
             raise UserError("the table `nodes` is missing")
         tables = {}
         for level, given in frames.items():
-            frame = pd.DataFrame(given if isinstance(given, pd.DataFrame | dict) else [*given])
+            frame = given.to_pandas() if isinstance(given, pa.Table) else given
+            frame = pd.DataFrame(frame.tolist() if isinstance(frame, np.ndarray) else frame)
             if level == "nodes" or len(frame):
                 cells = frame.astype(object).where(frame.notna(), None).map(as_text).astype(str)
                 tables[level] = Sheet.of(level, level, cells.set_axis(range(1, len(cells) + 1)))
@@ -79,3 +84,20 @@ class Sheets:
                 remarks.append(f"{sheet.name} has a column without a name, which is not used.")
             tables[level] = replace(sheet, cells=sheet.cells.loc[:, ~is_nameless])
         return Sheets(tables, tuple(remarks))
+
+
+def _unpacked(where: str, column: pd.Series) -> pd.Series | pd.DataFrame:
+    """A column of vectors becomes `name_1`, `name_2`, …"""
+    if column.name == "members" or not column.str.startswith('"').any():
+        return column
+    if not (lists := column[column != ""]).str.fullmatch(_LIST).all():
+        return column
+    parts = lists.str.replace('"', "").str.split(" ", expand=True)
+    if len(short := parts.index[parts.isna().any(axis=1)]):
+        raise UserError(f"{where}, row {short[0]}: the list {column.name!r} is shorter than others")
+    return numbered(parts, str(column.name)).reindex(column.index, fill_value="")
+
+
+def numbered(frame: pd.DataFrame, name: str) -> pd.DataFrame:
+    """Calls its columns `name_1`, `name_2`, …, or its only one `name`."""
+    return frame.rename(columns=lambda place: f"{name}_{place + 1}" if frame.shape[1] > 1 else name)

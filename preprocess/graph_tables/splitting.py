@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from preprocess.errors import UserError
 from preprocess.graph_tables.rows import GraphRows
 from preprocess.graph_tables.sheets import SPLIT
 from preprocess.graphs import Array
@@ -32,14 +31,14 @@ class Dealt:
         )
 
 
-def given_splits(graphs: GraphRows) -> list[str] | None:
+def given_splits(graphs: GraphRows, settings: DataSettings) -> list[str] | None:
     """[R] from the targets' table, or else from that of the graphs."""
     linked, level = graphs.linked, graphs.schema.level
     for table, places in [
         (level, np.arange(len(linked.graph_of[level]))),
         ("graphs", linked.graph_of[level]),
     ]:
-        if SPLIT in (sheet := linked.sheets[table]).cells:
+        if SPLIT in (sheet := linked.sheets[table]).cells and settings.split == "auto":
             return np.array(usual_splits(sheet.cells[SPLIT].tolist(), sheet.where))[places].tolist()
     return None
 
@@ -57,7 +56,7 @@ def deal(graphs: GraphRows, labels: Column, settings: DataSettings) -> Dealt:
     linked, level = graphs.linked, graphs.schema.level
     sheet, graph_of = linked.sheets[level], linked.graph_of[level]
     faults, blank = row_faults(graphs, labels)
-    given = given_splits(graphs) if settings.split == "auto" else None
+    given = given_splits(graphs, settings)
     labelled = np.delete(graph_of, [*faults, *blank])
     held = {*zip(graph_of.tolist(), given or [""] * len(graph_of), strict=True)}
     # Where a graph's blanks are to be filled in from its own labels, the splits must mimic that.
@@ -78,10 +77,5 @@ def deal(graphs: GraphRows, labels: Column, settings: DataSettings) -> Dealt:
         lambda first, split: f"the same nodes are in {split}, at {sheet.where(first)}",
         len(graph_of),
     )
-    if not (len(rows["train"]) and len(rows["valid"])):
-        raise UserError(
-            f"{sheet.name} has {len(graph_of) - len(others)} usable labelled row(s), "
-            "which is too few for training and validation"
-        )
     method = "as given" if given else "at random, " + ("by graph" if by_graph else "within graphs")
     return Dealt(rows, {row: fault for row, fault in others.items() if fault}, len(blank), method)

@@ -10,14 +10,15 @@ import numpy as np
 import pyarrow as pa
 
 from preprocess.errors import UserError
-from preprocess.graph_tables.columns import Schema, infer_schema
+from preprocess.graph_tables.columns import infer_schema
 from preprocess.graph_tables.folders import read_sheets
 from preprocess.graph_tables.linking import link
 from preprocess.graph_tables.rows import GraphRows
+from preprocess.graph_tables.schema import Schema
 from preprocess.graph_tables.sheets import Sheets
 from preprocess.graph_tables.splitting import deal, given_splits, row_faults
 from preprocess.reader import Split
-from preprocess.settings import DataSettings
+from preprocess.settings import SPLITS, DataSettings
 from preprocess.shards import RowNote, encode_shard
 from preprocess.sources import ALL_ROWS_SCORED, Converted, Source
 from preprocess.storage import Location, checksum, fingerprint
@@ -105,10 +106,12 @@ class GraphSource(Source):
         sheets, remark = self._sheets(), None
         rows = GraphRows.of(link(sheets), schema)
         labels = rows.labels()
-        if given_splits(rows) or label_inputs:
+        if split not in SPLITS:
+            raise UserError(f"the split should be one of {', '.join(SPLITS)}, not {split!r}")
+        if given_splits(rows, self.settings) or label_inputs:
             dealt = deal(rows, labels, self.settings)
-            if not len(dealt.rows.get(split, [])):
-                raise UserError(f"{self.settings.path} has no split {split!r}")
+            if not len(dealt.rows[split]):
+                raise UserError(f"{self.settings.path} has no label in the split {split!r}")
             asked, known, faults = dealt.rows[split], dealt.known_to(split), dealt.faults
         else:
             faults, blank = row_faults(rows, labels)
@@ -139,6 +142,9 @@ class LabelledGraphs:
         self.rows = GraphRows.of(linked, self.schema)
         self.labels = self.rows.labels()
         self.dealt = deal(self.rows, self.labels, settings)
+        if not (len(self.dealt.rows["train"]) and len(self.dealt.rows["valid"])):
+            sizes = ", ".join(f"{len(rows)} in {split}" for split, rows in self.dealt.rows.items())
+            raise UserError(f"there are too few usable labels for training and validation: {sizes}")
         self.notes = self.rows.notes(self.dealt.faults)
         self.tables = {
             split: self.rows.asking(asked, self.dealt.known_to(split), self.labels.values)

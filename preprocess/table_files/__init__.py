@@ -25,7 +25,7 @@ FILE_COLUMN = "file"  # The first column of a folder's table.
 _PARQUET, _WORKBOOKS = {".parquet", ".pq"}, {".xlsx", ".xlsm"}
 _SDF, _SMI = {".sdf", ".sd"}, {".smi", ".smiles"}
 _UNREAD_WORKBOOKS = {".xls", ".ods", ".numbers"}
-_SUFFIXES = {".csv", ".tsv", ".txt"}.union(_PARQUET, _WORKBOOKS, _SDF, _SMI, _UNREAD_WORKBOOKS)
+SUFFIXES = {".csv", ".tsv", ".txt"}.union(_PARQUET, _WORKBOOKS, _SDF, _SMI, _UNREAD_WORKBOOKS)
 _PAPERWORK = re.compile(r"(?i)\.|~\$|(readme|licen[cs]e|thumbs|desktop|_success)(\.\w+)?$")
 
 
@@ -48,7 +48,7 @@ def tables_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     entries = [entry for entry in sorted(path.iterdir()) if not _PAPERWORK.match(entry.name)]
-    files = [entry for entry in entries if entry.is_file() and format_of(entry) in _SUFFIXES]
+    files = [entry for entry in entries if entry.is_file() and format_of(entry) in SUFFIXES]
     files = [file for file in files if format_of(file) != ".txt"] or files  # Often mere notes.
     if not files:
         raise UserError(f"{path} holds no table: no CSV, TSV, Parquet, xlsx, SDF or .smi file")

@@ -20,7 +20,7 @@ def test_the_three_models_train_at_a_like_size(pcqm, tmp_path, monkeypatch, caps
     peers.main()
 
     results = json.loads(capsys.readouterr().out)
-    assert [result["model"] for result in results] == ["hot", "GIN with a virtual node", "GPS"]
+    assert [result["model"] for result in results] == ["hot", "GIN-VN", "GPS"]
     for result in results:
         assert result["parameters"] == pytest.approx(results[0]["parameters"], rel=0.1)
         assert result["seconds"][-1] >= 0.5

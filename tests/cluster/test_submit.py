@@ -98,6 +98,18 @@ def test_graphs_take_the_same_way_with_a_users_own_code(lab):
     assert len(done.stdout.splitlines()) == 1 + report["nodes"]
 
 
+def test_a_search_runs_on_nodes_that_share_no_disk(lab):
+    lab.add_node(), lab.add_node()
+    lab.s3.upload(lab.shards, "search/shards")
+    job = settings(lab, "search", "train.steps=12", "tune.space.train.rate=[1e-9, 1e-2]")
+
+    report = json.loads(submit(lab, *job, "--tune", "--wait").stdout)
+
+    assert report["best"] == ["train.rate=1e-2"] and "rate: 0.01" in report["job_file"]
+    (version,) = registry(lab).search_model_versions("name = 'search'")
+    assert version.run_id == report["run_id"]
+
+
 def test_the_entrypoints_of_the_manifests_run_on_a_ray_cluster(lab):
     lab.add_node()
     job = settings(lab, "rayjob", "train.workers=1", "train.steps=4", "train.log_every=1")

@@ -2,7 +2,8 @@
 
     python -m tests.formats.make tests/formats/v2
 
-Run it once for each new format version, and never again for an old one. The data are made up.
+Run it once for each new format version, and later only for a new kind of model, since it keeps the
+samples that exist. The data are made up.
 """
 
 import json
@@ -22,6 +23,7 @@ from pipeline.training.start import new_model
 from pipeline.training.state import Progress
 from preprocess.jets import FEATURES
 from preprocess.storage import Location
+from tests.graph_tables import communities, graph_run, write_tables
 from tests.hypergraphs import clustered, hypergraph_run, write_lines
 from tests.molecule_tables import measurements, table_run
 from tests.pipeline.plain import train_plainly, trained
@@ -54,6 +56,18 @@ def cases(scratch):
         [m | {"kelvin": "30"} for m in molecules],
     )
 
+    plus = ["model.kind=lean", "data.featuriser.chemistry=true", "data.featuriser.huckel=true"]
+    yield "lean", small_run(scratch / "pcqm", scratch, *TINY, *plus), molecules
+
+    tables = communities(1, (20, 21))
+    run = graph_run(write_tables(scratch / "graphs", tables), scratch, *TINY, "data.targets=side")
+    rows = [
+        row | {"table": level}
+        for level, table in communities(1, (6, 7)).items()
+        for row in table.astype(str).to_dict("records")
+    ]
+    yield "graphs", run, rows
+
     run = hypergraph_run(write_lines(scratch / "lines.txt", clustered(40)), scratch, *TINY)
     yield "hypergraph", run, [{"members": " ".join(map(str, e))} for e in clustered(3)]
 
@@ -82,7 +96,8 @@ def store(run, request, folder):
 
 
 if __name__ == "__main__":
-    (destination := Path(sys.argv[1]).absolute()).mkdir()
+    (destination := Path(sys.argv[1]).absolute()).mkdir(exist_ok=True)
     with TemporaryDirectory() as scratch:
         for name, run, request in cases(Path(scratch)):
-            store(run, request, destination / name)
+            if not (destination / name).exists():
+                store(run, request, destination / name)

@@ -7,6 +7,7 @@ import torch
 from pipeline.model_files import StoredModel
 from pipeline.training.loader import Loader
 from pipeline.training.loop import train
+from pipeline.training.optimizers import build_optimizer
 from pipeline.training.ranks import Ranks
 from pipeline.training.scoring import gather_outputs
 from pipeline.training.start import new_model
@@ -24,7 +25,7 @@ class PlainEngine:
             micro_batches,
             0,
         )
-        self.optimizer = torch.optim.AdamW(model.parameters(), weight_decay=settings.weight_decay)
+        self.optimizer = build_optimizer(model, settings)
 
     def forward(self, batch):
         return self.model(batch)

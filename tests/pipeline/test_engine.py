@@ -23,6 +23,8 @@ from tests.support import hot_json, overfitting_run, small_pcqm, small_run, writ
 
 pytestmark = pytest.mark.cluster
 STAGES, STEPS = range(4), 8  # Step 6 is an epoch's last, and has one row.
+PLUS = ["model.kind=lean", "model.layers=2", "train.optimizer=muon"]
+PLUS += ["data.featuriser.chemistry=true", "data.featuriser.huckel=true"]
 ROUNDING = {"atol": 5e-5, "rtol": 0}
 
 
@@ -123,6 +125,16 @@ def runs(tmp_path_factory):
             "train.zero_stage=3",
         ),
     )
+    for key, size, stop_after in [("muon", 2, None), ("muon resumed", 2, 3), ("muon moved", 1, 3)]:
+        plan(key, size, new(0, *PLUS), stop_after)
+        if stop_after:
+            plan(key, 2, runs[key])
+    plan("muon in bf16", 2, new(0, *PLUS, "train.precision=bf16"))
+    plan(
+        "lean under zero 3",
+        2,
+        new(3, *PLUS, "train.optimizer=adamw", "train.batch_size=1", data=hub),
+    )
     plan("hub", 2, new(3, "train.batch_size=1", data=hub))
     plan("clock", 1, new(1, "train.checkpoint_seconds=1e-9", "train.validate_every=100"))
     plan("overfitting", 1, overfitting_run(tmp_path_factory.mktemp("overfitting")))
@@ -165,6 +177,23 @@ def test_graphs_train_and_resume_on_two_workers_as_on_one(runs, level):
 def test_one_graph_trains_in_bf16_under_zero_3(runs):
     exact = [record["loss"] for record in train_plainly(runs["graphs in bf16"])[2].records.values()]
     assert history(runs["graphs in bf16"], "loss") == pytest.approx(exact, abs=0.1)
+
+
+def test_muon_on_two_workers_and_resumed_agrees_with_one(runs):
+    plain = train_plainly(runs["muon"])[2]
+    for key in ("muon", "muon moved"):
+        assert_close(last(runs[key]).weights, plain.checkpoints[STEPS].weights, atol=5e-4, rtol=0)
+    assert runs["muon resumed"].result_file.read_json()["resumed_from_step"] == 4
+    assert_close(vars(last(runs["muon resumed"])), vars(last(runs["muon"])), atol=0, rtol=0)
+    assert {"momentum", "exp_avg"} <= {
+        key.rpartition("/")[2] for key in last(runs["muon"]).optimizer
+    }
+
+
+@pytest.mark.parametrize("key", ["muon in bf16", "lean under zero 3"])
+def test_the_lean_encoder_follows_plain_torch(runs, key):
+    exact = [record["loss"] for record in train_plainly(runs[key])[2].records.values()]
+    assert history(runs[key], "loss") == pytest.approx(exact, abs=0.1 if "bf16" in key else 5e-3)
 
 
 def test_a_table_trains_in_bf16(runs):

@@ -222,6 +222,20 @@ def test_a_bad_cell_costs_its_graph_and_a_bad_edge_the_file(folder, tmp_path):
         )
 
 
+def test_a_held_out_folder_is_scored_and_what_it_lacks_is_said(folder, tmp_path):
+    run = graph_run(folder, tmp_path, "data.targets=size", "train.steps=2")
+    model, tables, said = trained(run), communities(4, seed=1), []
+    nodes = tables["nodes"].assign(side=lambda t: t["side"].str.upper().where(t.index > 1, "new"))
+    new = write_tables(
+        tmp_path / "new", {"graphs": tables["graphs"].assign(split="test"), "nodes": nodes}
+    )
+
+    assert evaluate([model], str(new), "test", run.job, QUIET)["rows"] == {"test": 4}
+    next(Predictor(model).own_rows(new, said.append))
+    assert said[0] == "nodes.csv: 2 row(s) have a blank, rare or new 'side'."
+    assert said[1] == "The model was trained with edges, and here there are none."
+
+
 def test_from_python_as_tables_or_as_one_frame(filling):
     run, model, tables, _ = filling
     expected = [row["prediction"] for row in predict_folder(model, run.job.local / "tables")]

@@ -4,6 +4,7 @@ import pickle
 import re
 import subprocess
 import sys
+import sysconfig
 
 import pandas as pd
 import pytest
@@ -78,6 +79,11 @@ def test_the_job_takes_the_files_that_it_imports_and_runs_none(tmp_path):
     assert [*job.code.files] == ["helpers/scales.py", "mine.py"] and job.code.imports == ["yaml"]
     assert job.model.options == {"shift": 0.5, "depth": 3, "name": "007"}
     assert not (tmp_path / "ran").exists()
+
+
+def test_packages_on_the_python_path_are_not_taken(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", sysconfig.get_path("purelib"))
+    assert load_job("graphs", OWN_MODEL).code.imports == ["yaml"]
 
 
 def test_code_beside_the_job_file_travels_in_the_entrypoint(tmp_path, monkeypatch):
@@ -159,7 +165,7 @@ def test_an_own_model_serves_every_task(tmp_path, pcqm):
 @pytest.mark.parametrize(
     ("overrides", "code", "message"),
     [
-        (["model.kind=mine"], "", "should be 'encoder', 'mlp', 'laplacian' or MODULE:CLASS"),
+        (["model.kind=mine"], "", "should be 'encoder', .*'mlp', 'laplacian' or MODULE:CLASS"),
         (["model.kind=absent:X"], "", "there is no absent.py"),
         (["model.kind=random:X"], "", "the name 'random' is taken"),
         (["model.kind=mine:Other"], MODEL, "has no attribute 'Other'"),

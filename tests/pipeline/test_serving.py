@@ -45,6 +45,12 @@ def served(folder, workdir):
         yield post
 
 
+def test_graphs_are_rows_that_name_their_tables(tmp_path):
+    stored = expected(NEWEST["graphs"])
+    with served(NEWEST["graphs"], tmp_path) as post:
+        assert post(stored["request"]) == about(stored["model"])
+
+
 @pytest.mark.parametrize("name", BAD_ROWS)
 def test_a_bad_row_gets_an_error_and_the_others_their_answers(name, tmp_path):
     stored, (change, cause) = expected(NEWEST[name]), BAD_ROWS[name]

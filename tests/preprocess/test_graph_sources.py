@@ -161,6 +161,8 @@ def test_every_row_is_in_a_split_or_unlabelled_or_rejected(tmp_path):
         ("0 1 2.0 2", {}, "multiclass"),
         ("yes no maybe", {}, "multiclass"),
         ("cat dog", {}, "multiclass"),
+        ("0 1 2 0 1 2 0 1 2 0 1 ?", {}, "multiclass"),
+        ("yes no yes no yes no maybe NA", {}, "multiclass"),
         ("3 4 7", {}, "regression"),
         ("3 4 7", {"categories": ["label"]}, "multiclass"),
         ("0 1 2", {"numbers": ["label"]}, "regression"),
@@ -171,6 +173,31 @@ def test_the_kind_of_a_target(tmp_path, values, settings, kind):
     assert schema_of(source_of(write_tables(tmp_path, {"nodes": nodes}), **settings)) == {
         "label": kind
     }
+
+
+@pytest.mark.parametrize(
+    ("settings", "classes"),
+    [({}, ["Na", "Mild", "None"]), ({"categories": ["label"]}, ["NA", "Na", "Mild", "None"])],
+)
+def test_words_that_look_like_blanks(tmp_path, settings, classes):
+    nodes = pd.DataFrame({"node_id": range(40), "label": ["None", "Mild", "Na", "NA", ""] * 8})
+    source = source_of(write_tables(tmp_path, {"nodes": nodes}), **settings)
+    assert source.describe()["schema"]["targets"][0]["values"] == classes
+    assert any("count as blank: 'NA'" in r for r in source.summary()["remarks"]) == (not settings)
+
+
+def test_a_parquet_column_of_vectors_is_several_columns(tmp_path):
+    nodes = pd.DataFrame({"node_id": range(20), "x": [[0.5, n] for n in range(20)]})
+    nodes.assign(label=[[0, 1], [1, 0]] * 10).to_parquet(tmp_path / "nodes.parquet")
+    assert schema_of(source_of(tmp_path)) == {
+        "label_1": "binary",
+        "label_2": "binary",
+        "x_1": "number",
+        "x_2": "number",
+    }
+    nodes.assign(label=[[0, 1], [1]] * 10).to_parquet(tmp_path / "nodes.parquet")
+    with pytest.raises(UserError, match="row 2: the list 'label' is shorter"):
+        source_of(tmp_path).describe()
 
 
 def test_which_columns_are_features(tmp_path):
@@ -211,6 +238,17 @@ NODES = "node_id,label\n" + "".join(f"{n},{n % 2}\n" for n in range(9))
         ({"nodes__csv": "node_id,label\n"}, {}, "nodes.csv has no row"),
         ({"nodes__csv": "node_id,label\n0,1\n1,1\n"}, {}, "is always '1'"),
         ({"nodes__csv": "node_id,label\n0,1\n1,0\n"}, {}, "too few"),
+        ({"nodes__csv": NODES + "9,-1\n10,2\n"}, {}, "-1 may be a number, a class or no label"),
+        (
+            {"nodes__csv": "node_id,label\n" + "".join(f"{n},{n} eV\n" for n in range(30))},
+            {},
+            "30 classes in 30 rows, such as '0 eV'",
+        ),
+        (
+            {"nodes__csv": "node,label\n", "edges__csv": "source,target\n"},
+            {},
+            "no column named 'node_id'",
+        ),
         ({"nodes__parquet": ""}, {}, "both nodes.csv and nodes.parquet"),
         (
             {"edges__csv": "source,target,w\n0,1,2\n1,2,3\n2,3,?\n"},
@@ -265,6 +303,7 @@ def test_a_tu_folder(tmp_path):
         ),
         ({"X_graph_labels__txt": "1\n2\n"}, "has 2 lines, and should have 10"),
         ({"X_graph_indicator__txt": "1\none\n"}, "line 2: 'one' is no whole number"),
+        ({"X_edge_attributes__txt": "1, 2\n3\n"}, "line 2 has 1 values, and not 2"),
     ],
 )
 def test_a_broken_tu_folder(tmp_path, change, message):

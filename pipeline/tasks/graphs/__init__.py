@@ -21,8 +21,8 @@ from pipeline.tasks.graphs.model import GraphModel, RowInput
 from pipeline.tasks.graphs.prediction import GraphPredictor, cells_of, written
 from pipeline.tasks.targets import Targets
 from preprocess.errors import UserError
-from preprocess.graph_tables.columns import Schema
 from preprocess.graph_tables.rows import in_batches
+from preprocess.graph_tables.schema import Schema
 from preprocess.graph_tables.sheets import ID_COLUMNS
 from preprocess.settings import DataSettings
 from preprocess.shards import Manifest

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 from pipeline.tasks import Outputs
 from pipeline.tasks.graphs.entries import Entries
-from preprocess.graph_tables.columns import Schema
 from preprocess.graph_tables.rows import COLUMN_OF_KIND, feature_column
+from preprocess.graph_tables.schema import Schema
 from preprocess.graphs import Array, offsets_of, places_in, rows_of, whole_column
 from preprocess.hypergraph.sets import NodeSets
 

@@ -14,7 +14,7 @@ from pipeline.tasks.graphs.entries import Entries, entries_of
 from pipeline.tasks.graphs.model import GraphModel
 from pipeline.tasks.graphs.neighbours import Neighbours
 from pipeline.tasks.targets import Targets
-from preprocess.graph_tables.columns import Schema
+from preprocess.graph_tables.schema import Schema
 from preprocess.graph_tables.sheets import ID_COLUMNS
 from preprocess.hypergraph.sets import scramble
 

@@ -17,7 +17,7 @@ from pipeline.tasks.graphs.entries import ROLES, Links
 from pipeline.tasks.inputs import MAX_DEVIATIONS, FeatureEmbedding, Standardising
 from pipeline.tasks.set_layers import scoring_mlp
 from pipeline.tasks.targets import Targets
-from preprocess.graph_tables.columns import Schema
+from preprocess.graph_tables.schema import Schema
 
 TRUST_SCALE = 10  # Adam moves a weight by its rate, and these few must go far.
 

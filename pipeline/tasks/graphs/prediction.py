@@ -18,9 +18,9 @@ from torch import Tensor
 from pipeline.tasks import Columns, shortest_float
 from pipeline.tasks.targets import Targets
 from preprocess.errors import UserError
-from preprocess.graph_tables.columns import Schema
 from preprocess.graph_tables.linking import link
 from preprocess.graph_tables.rows import GraphRows, in_batches
+from preprocess.graph_tables.schema import Schema
 from preprocess.graph_tables.sheets import ID_COLUMNS, Sheets
 from preprocess.graphs import Array
 from preprocess.sources.graphs import GraphSource
@@ -65,6 +65,8 @@ class GraphPredictor:
         if level not in (*sheets.tables, "graphs"):
             raise UserError(f"the model answers for {level}, and that table is missing")
         graphs = GraphRows.of(link(sheets), self.schema)
+        for doubt in _doubts(graphs):
+            warn(doubt)
         sheet, graph_of = graphs.linked.sheets[level], graphs.linked.graph_of[level]
         errors = [graphs.faults.get(graph) for graph in graph_of.tolist()]
         usable = np.flatnonzero([not error for error in errors])
@@ -91,13 +93,22 @@ class GraphPredictor:
             where = graphs.linked.sheets[self.schema.level].where(row := min(faults))
             warn(f"{len(faults):,} label(s) are taken as blank. {where}: {faults[row]}")
         if self.label_inputs and not is_known.any():
-            warn("The model was trained with some labels as inputs, and here none is given.")
+            warn("The model was trained with some labels as inputs, and this folder has none.")
         copies = graphs.linked.first_copies(self.schema.level, self.schema.directed)
         places = graphs.linked.places(self.schema.level)
         folds = np.where(is_known, places[copies] % FOLDS, FOLDS)
         for fold in np.unique(folds[usable]):
             asked, known = usable[folds[usable] == fold], np.flatnonzero(is_known & (folds != fold))
             yield asked, graphs.asking(asked, known, labels)
+
+
+def _doubts(graphs: GraphRows) -> Iterator[str]:
+    for level, sheet in graphs.linked.sheets.items():
+        if level in graphs.schema.tables and not len(sheet.cells):
+            yield f"The model was trained with {level}, and here there are none."
+        for field in graphs.schema.of_kind(level, "category"):
+            if count := int((field.read(sheet).values == 0).sum()):
+                yield f"{sheet.name}: {count:,} row(s) have a blank, rare or new {field.name!r}."
 
 
 def cells_of(targets: Targets, decoded: dict[str, Array]) -> Columns:

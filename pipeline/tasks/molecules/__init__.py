@@ -16,10 +16,22 @@ from torch import Tensor, nn
 from pipeline.model_settings import ModelSettings
 from pipeline.settings import Job
 from pipeline.tasks import Outputs, Prediction, Task, target_reports
+from pipeline.tasks.inputs import NumberEmbedding
 from pipeline.tasks.molecules import reports
-from pipeline.tasks.molecules.batch import MoleculeBatch, collate_molecules, elements_of, numbers_of
+from pipeline.tasks.molecules.batch import (
+    MoleculeBatch,
+    collate_molecules,
+    elements_of,
+    entry_numbers,
+    numbers_of,
+)
 from pipeline.tasks.molecules.head import Ends
-from pipeline.tasks.molecules.model import LaplacianModel, MoleculeModel, SecondOrderModel
+from pipeline.tasks.molecules.model import (
+    EntrySizes,
+    LaplacianModel,
+    MoleculeModel,
+    SecondOrderModel,
+)
 from pipeline.tasks.targets import Targets
 from preprocess.errors import UserError
 from preprocess.graphs import column_matrix
@@ -30,12 +42,14 @@ from preprocess.sources import Converted
 if TYPE_CHECKING:
     from pipeline.tasks.molecules.prediction import MoleculePredictor
 
+ROWS_FOR_SCALES = 2**16
 _FEATURE_KEYS = [
     "featuriser",
     "featuriser_version",
     "atom_feature_sizes",
     "bond_feature_sizes",
     "descriptor_count",
+    "number_counts",
 ]
 
 
@@ -63,15 +77,14 @@ class MoleculeProperties(Task[MoleculeBatch]):
             "source": data["source"],
             "inputs": data.get("inputs", []),
             "smiles_column": data.get("smiles_column", "smiles"),
-            **{key: data[key] for key in _FEATURE_KEYS},
+            **{key: data[key] for key in _FEATURE_KEYS if key in data},
         }
 
     def build_model(self) -> nn.Module:
         spec, size = self.spec, ModelSettings(**self.spec["architecture"])
         ends = Ends(spec["descriptor_count"], len(spec["inputs"]), len(self.targets.names))
-        if size.kind == "laplacian":
-            return LaplacianModel(size, spec["atom_feature_sizes"], ends)
-        return SecondOrderModel(size, spec["atom_feature_sizes"], spec["bond_feature_sizes"], ends)
+        kind = LaplacianModel if size.kind == "laplacian" else SecondOrderModel
+        return kind(size, EntrySizes.of(spec), ends)
 
     def start(self, model: nn.Module, read: Callable[[str], pa.Table]) -> None:
         assert isinstance(model, MoleculeModel)
@@ -80,6 +93,9 @@ class MoleculeProperties(Task[MoleculeBatch]):
         self.spec["elements"] = np.unique(np.concatenate(by_shard)).tolist()
         inputs: Any = column_matrix(rows["inputs"]).T if self.spec["inputs"] else []
         self.spec["input_ranges"] = [[float(c.min()), float(c.max())] for c in inputs]
+        for side, embedding in enumerate(model.numbers):
+            assert isinstance(embedding, NumberEmbedding)
+            embedding.fit_scales(entry_numbers(rows[:ROWS_FOR_SCALES], side))
         if model.head.mlp is not None:
             model.head.fit_scales(torch.from_numpy(numbers_of(rows)))
 
@@ -132,7 +148,7 @@ class MoleculeProperties(Task[MoleculeBatch]):
         for key, ours in [("targets", self.targets.names), ("inputs", self.spec["inputs"])]:
             if (theirs := data.get(key, [])) != ours:
                 raise UserError(f"the model has the {key} {ours}, but the shards hold {theirs}")
-        if all(data.get(key) == self.spec[key] for key in _FEATURE_KEYS):
+        if all(data.get(key) == self.spec.get(key) for key in _FEATURE_KEYS):
             return Converted(rows, [], [])
         from preprocess.sources.labelled import convert_labelled
 

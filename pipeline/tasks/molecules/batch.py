@@ -10,11 +10,12 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hot import Structure
 from pipeline.tasks.targets import Targets
-from preprocess.graphs import Array, Graphs, column_matrix, whole_column
+from preprocess.graphs import NUMBER_COLUMNS, Array, Graphs, column_matrix, rows_of, whole_column
 
 DEGREES = 16  # Higher degrees share the last embedding.
 BUCKETS_PER_DOUBLING, LEAST_BUCKET_STEP, GRAPH_STEP = 8, 64, 8
@@ -25,6 +26,8 @@ class MoleculeBatch:
     structure: Structure
     atoms: Tensor  # [N, 10] OGB's features, then the number of bonds
     bonds: Tensor  # [B, 3]
+    atom_numbers: Tensor  # [N, any], if the featuriser gives them
+    bond_numbers: Tensor  # [B, any]
     numbers: Tensor  # [G, I] descriptors, then the user's inputs
     targets: Tensor  # [G, T] encoded labels; NaN where there is none
     priors: Tensor  # [T]
@@ -39,6 +42,8 @@ class MoleculeBatch:
             structure=self.structure.map_indices(function),
             atoms=function(self.atoms),
             bonds=function(self.bonds),
+            atom_numbers=function(self.atom_numbers),
+            bond_numbers=function(self.bond_numbers),
             numbers=function(self.numbers),
             targets=function(self.targets),
             priors=function(self.priors),
@@ -71,6 +76,8 @@ def collate_molecules(rows: pa.Table, labelling: Targets, bucketed: bool) -> Mol
         structure=replace(structure, is_bucketed=bucketed),
         atoms=torch.from_numpy(np.column_stack([atoms, degrees])),
         bonds=torch.from_numpy(bonds.astype(np.int64)),
+        atom_numbers=entry_numbers(rows, 0, len(atoms)),
+        bond_numbers=entry_numbers(rows, 1, len(bonds)),
         numbers=torch.from_numpy(numbers),
         targets=torch.from_numpy(targets),
         priors=torch.from_numpy(priors),
@@ -88,6 +95,14 @@ def numbers_of(rows: pa.Table) -> Array:
     if "inputs" in rows.column_names:
         parts.append(column_matrix(rows["inputs"]))
     return np.hstack(parts)
+
+
+def entry_numbers(rows: pa.Table, side: int, length: int = 0) -> Tensor:
+    """[entries, any] of the atoms or the bonds, with zeros up to `length`."""
+    if NUMBER_COLUMNS[side] not in rows.column_names:
+        return torch.zeros(length, 0)
+    numbers = torch.tensor(rows_of(rows[NUMBER_COLUMNS[side]])).float()
+    return F.pad(numbers, (0, 0, 0, max(0, length - len(numbers))))
 
 
 def elements_of(nodes: pa.Array | pa.ChunkedArray) -> Array:

@@ -1,17 +1,18 @@
 """The models that read a batch of molecules.
 
-Shape letters: G molecules, T targets, C channels.
+Shape letters: G molecules, N atoms, E directed edges, T targets, C channels.
 """
 
 from abc import abstractmethod
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from hot import SparseTensor
 from pipeline.model_settings import ModelSettings
 from pipeline.tasks.encoders import build_encoder, prepare_encoder
-from pipeline.tasks.inputs import FeatureEmbedding
+from pipeline.tasks.inputs import FeatureEmbedding, NumberEmbedding
 from pipeline.tasks.molecules.batch import DEGREES, MoleculeBatch
 from pipeline.tasks.molecules.head import Ends, Head
 from pipeline.tasks.molecules.positions import laplacian_positions
@@ -20,18 +21,43 @@ from preprocess.errors import UserError
 MAX_DENSE_ATOMS = 2000  # Softmax is quadratic in a molecule's size, and eigenvectors are cubic.
 
 
+class EntrySizes(NamedTuple):
+    atoms: list[int]  # of each category
+    bonds: list[int]
+    numbers: list[int]  # how many an atom and a bond have, or nothing
+
+    @classmethod
+    def of(cls, spec: dict[str, Any]) -> "EntrySizes":
+        categories = (spec[f"{kind}_feature_sizes"] for kind in ("atom", "bond"))
+        return cls(next(categories), next(categories), spec.get("number_counts", []))
+
+
 class MoleculeModel(nn.Module):
-    """Atom embeddings, an encoder into the graph, and a head. Subclasses add the bonds."""
+    """Embeddings of atoms and bonds, an encoder into the graph, and a head."""
 
     encoder: nn.Module
     head: Head
 
-    def __init__(self, size: ModelSettings, atom_sizes: list[int]) -> None:
+    def __init__(self, size: ModelSettings, entries: EntrySizes, with_bonds: bool = True) -> None:
         super().__init__()
-        self.atoms = FeatureEmbedding([*atom_sizes, DEGREES], size.width, "sum")
+        self.atoms = FeatureEmbedding([*entries.atoms, DEGREES], size.width, "sum")
+        if with_bonds:
+            self.bonds = FeatureEmbedding(entries.bonds, size.width, "mean")
+        counts = entries.numbers[: 1 + with_bonds]
+        self.numbers = nn.ModuleList(NumberEmbedding(count, size.width) for count in counts)
         self.is_dense = size.kind == "laplacian" or (
             size.kind != "mlp" and size.attention == "softmax"
         )
+
+    def embed_atoms(self, batch: MoleculeBatch) -> Tensor:
+        """-> [N, C]"""
+        atoms: Tensor = self.atoms(batch.atoms)
+        return atoms + self.numbers[0](batch.atom_numbers) if self.numbers else atoms
+
+    def embed_edges(self, batch: MoleculeBatch) -> Tensor:
+        """-> [E, C] each bond in both directions"""
+        bonds: Tensor = self.bonds(batch.bonds)
+        return (bonds + self.numbers[1](batch.bond_numbers) if self.numbers else bonds).repeat(2, 1)
 
     def size_error(self, num_atoms: int) -> str | None:
         if self.is_dense and num_atoms > MAX_DENSE_ATOMS:
@@ -62,17 +88,13 @@ class MoleculeModel(nn.Module):
 class SecondOrderModel(MoleculeModel):
     """Atoms and bonds are entries, of the paper's Transformer or of MLPπ."""
 
-    def __init__(
-        self, size: ModelSettings, atom_sizes: list[int], bond_sizes: list[int], ends: Ends
-    ) -> None:
-        super().__init__(size, atom_sizes)
-        self.bonds = FeatureEmbedding(bond_sizes, size.width, "mean")
+    def __init__(self, size: ModelSettings, entries: EntrySizes, ends: Ends) -> None:
+        super().__init__(size, entries)
         self.encoder = build_encoder(size, [2] * (size.layers + 1) + [0])
         self.head = Head(size, ends)
 
     def embed(self, batch: MoleculeBatch) -> Tensor:
-        both_directions = self.bonds(batch.bonds).repeat(2, 1)
-        x = SparseTensor({1: self.atoms(batch.atoms), 2: both_directions}, batch.structure)
+        x = SparseTensor({1: self.embed_atoms(batch), 2: self.embed_edges(batch)}, batch.structure)
         y: SparseTensor = self.encoder(x)
         return y.graphs
 
@@ -80,8 +102,8 @@ class SecondOrderModel(MoleculeModel):
 class LaplacianModel(MoleculeModel):
     """A first-order Transformer. It sees the bonds only through degrees and eigenvectors."""
 
-    def __init__(self, size: ModelSettings, atom_sizes: list[int], ends: Ends) -> None:
-        super().__init__(size, atom_sizes)
+    def __init__(self, size: ModelSettings, entries: EntrySizes, ends: Ends) -> None:
+        super().__init__(size, entries, with_bonds=False)
         self.eigenvectors = size.eigenvectors
         self.positions = nn.Linear(size.eigenvectors, size.width, bias=False)
         self.encoder = build_encoder(size, [1] * (size.layers + 1) + [0])
@@ -98,6 +120,6 @@ class LaplacianModel(MoleculeModel):
         if self.training:  # An eigenvector's sign is arbitrary, so the model must not rely on it.
             flips = positions.new_empty(structure.num_graphs, self.eigenvectors).bernoulli_(0.5)
             positions = positions * (1 - 2 * flips)[structure.batch]
-        atoms = self.atoms(batch.atoms) + self.positions(positions)
+        atoms = self.embed_atoms(batch) + self.positions(positions)
         y: SparseTensor = self.encoder(SparseTensor({1: atoms}, structure))
         return y.graphs

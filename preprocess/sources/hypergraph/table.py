@@ -49,7 +49,10 @@ def is_node_table(frame: pd.DataFrame) -> bool:
 def read_hyperedges(file: File, frame: pd.DataFrame, columns: list[str] | None) -> Listing:
     labels = frame.get("label", pd.Series(dtype=str)).str.lower()
     if labels.isin(["0", "1", "false", "true"]).all() and labels.isin(["0", "false"]).any():
-        raise UserError(f"{file.name} has negatives in its column `label`; keep the true rows only")
+        raise UserError(
+            f"{file.name} has negatives in its column `label`; keep the true rows only, "
+            "or to learn such labels, give the job graphs the tables nodes and hyperedges"
+        )
     shared = _split_and_time(frame)
     if columns is None and {"edge", "node"} <= {*frame}:
         listing, used = _read_incidences(file, frame), ["edge", "node", "type"]

@@ -1,0 +1,27 @@
+# PCQM4M on 2 CPU cores, past the paper: the lean encoder, Hückel inputs and Muon.
+data:
+  source: pcqm4m
+  max_rows: 8192
+  shard_rows: 2048
+  featuriser:
+    chemistry: true
+    huckel: true
+model:
+  kind: lean
+  layers: 4
+  width: 64
+  attention_width: 16
+  heads: 4
+  readout_heads: 8
+  dropout: 0.05
+train:
+  gpu: false
+  optimizer: muon
+  zero_stage: 0
+  epochs: 40
+  batch_size: 64
+  rate: 3.0e-3
+  weight_decay: 0.1
+  log_every: 20
+  checkpoint_every: 500
+  threads: 1  # Batches are small. More threads gain little, and stall when cores are busy.

@@ -1,0 +1,23 @@
+# All of PCQM4M on GPUs, past the paper. NOT YET RUN: its sizes and rates are a guess.
+data:
+  source: pcqm4m
+  featuriser:
+    chemistry: true
+    huckel: true
+model:
+  kind: lean
+  layers: 12
+  width: 256
+  mlp_width: 512
+  attention_width: 64
+  heads: 8
+  readout_heads: 16
+  dropout: 0.05
+train:
+  optimizer: muon
+  zero_stage: 0
+  epochs: 100
+  batch_size: 1024
+  rate: 5.0e-4
+  warmup: 0.02
+  weight_decay: 0.05

@@ -1,0 +1,40 @@
+"""A trial, and what storage says of it."""
+
+from typing import Any, NamedTuple
+
+from pipeline.journal import read_pages
+from pipeline.runs import Run
+from preprocess.storage import Location
+
+
+class Trial(NamedTuple):
+    settings: list[str]
+    run: Run
+    metric: str
+    sign: int  # which makes a lower score the better one
+
+    @property
+    def ending_file(self) -> Location:
+        """Says why a trial has no result and will get none."""
+        return self.run.folder / "ended.json"
+
+    @property
+    def is_over(self) -> bool:
+        return self.run.result_file.is_file() or self.ending_file.is_file()
+
+    def history(self) -> dict[int, float]:
+        """Its metric at each validated step."""
+        records = (record for page in read_pages(self.run.journal, 0) for record in page)
+        return {
+            r["step"]: r["metrics"][self.metric] for r in records if self.metric in r["metrics"]
+        }
+
+    def about(self) -> dict[str, Any]:
+        about: dict[str, Any] = {"settings": self.settings}
+        if self.run.result_file.is_file():
+            value = self.run.result_file.read_json()["metrics"][self.metric]
+            return about | {"state": "finished", self.metric: value}
+        about["state"] = self.ending_file.read_json()["state"]
+        if history := self.history():
+            about[self.metric] = self.sign * min(self.sign * value for value in history.values())
+        return about
