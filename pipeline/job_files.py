@@ -155,6 +155,8 @@ def _explain(model: type[BaseModel], error: ValidationError) -> str:
     message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if fault["type"] == "string_pattern_mismatch":
         message = "holds a character that MLflow does not allow there"
+    if not key:  # It is about several settings, and names them.
+        return message
     return f"{key}: {message}" if isinstance(given, dict | list) else f"{key}={given}: {message}"
 
 

@@ -48,6 +48,18 @@ def _experiment(places: Places) -> str:
     return str(experiment.experiment_id)
 
 
+def try_briefly(action: Callable[[], None]) -> None:
+    """What ended the run matters more, and resuming sends the rest."""
+
+    def attempt() -> None:
+        with suppress(Exception):
+            action()
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(2 * FOLLOW_SECONDS)
+
+
 class Tracker:
     def __init__(self, run: Run, search_id: str | None = None) -> None:
         self._run = run
@@ -113,16 +125,11 @@ class Tracker:
                 self._pages_sent += 1
 
     def abandon(self, status: str) -> None:
-        """Tries briefly, since what ended the run matters more, and resuming sends the rest."""
-
         def tell() -> None:
-            with suppress(Exception):
-                self.end(status)
-                self.catch_up()
+            self.end(status)
+            self.catch_up()
 
-        thread = threading.Thread(target=tell, daemon=True)
-        thread.start()
-        thread.join(2 * FOLLOW_SECONDS)
+        try_briefly(tell)
 
     def finish(self, result: Record) -> None:
         self.catch_up()

@@ -56,6 +56,7 @@ def frontier_orbitals(
     for number in np.unique(system[is_site]):
         members = np.flatnonzero(system == number)
         of_atoms[members, 0] = np.log1p(len(members))
+        of_atoms[members, 1:] = np.nan  # A model takes these for the mean.
         if len(members) <= MAX_SYSTEM:
             bonds = np.flatnonzero((system[ends[:, 0]] == number) & (strengths > 0))
             first, second = members.searchsorted(ends[bonds]).T
@@ -95,12 +96,11 @@ def _site(atom: Chem.Atom, highest_order: float) -> _Site | None:
     element, degree, charge = atom.GetAtomicNum(), atom.GetTotalDegree(), atom.GetFormalCharge()
     if degree > 3:
         return None
-    if highest_order >= 2 or atom.GetNumRadicalElectrons():
+    has_double_bond = highest_order > 1 and atom.GetTotalValence() > degree  # as pyridine's N has
+    if has_double_bond or atom.GetNumRadicalElectrons():
         electrons = 1
-    elif element in (5, 6):
-        electrons = (element == 6) - charge
-    else:  # As in pyridine, or else as in pyrrole and in an amine.
-        electrons = 1 if highest_order == 1.5 and atom.GetTotalValence() > degree else 2
+    else:
+        electrons = (element == 6) - charge if element in (5, 6) else 2
     depth, overlap = _SITES.get((element, electrons), (0, 0))
     return _Site(electrons, depth + _PER_CHARGE * charge, overlap) if overlap else None
 

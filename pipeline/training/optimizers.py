@@ -43,7 +43,9 @@ class Muon(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        for shape, matrices in self._by_shape.items():
+        for shape, alike in self._by_shape.items():
+            if not (matrices := [matrix for matrix in alike if matrix.grad is not None]):
+                continue
             directions = [self._direction(matrix).reshape(-1, *shape) for matrix in matrices]
             steps = orthogonalised(torch.cat(directions)).split([*map(len, directions)])
             for matrix, step in zip(matrices, steps, strict=True):

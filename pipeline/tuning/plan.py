@@ -2,11 +2,12 @@
 
 import io
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 from ruamel.yaml import YAML
 
 from pipeline.job_files import validated
+from pipeline.model_settings import ENCODER_KEYS
 from pipeline.settings import Job, Recipe
 from preprocess.errors import UserError
 
@@ -25,7 +26,9 @@ def trial_settings(job: Job) -> list[list[str]]:
                 f"tune.space cannot vary {key}: only seed, the model's settings, and those of "
                 "train that change the result. All trials share their shards and their parent"
             )
-    draws = job.tune.draws(job.seed)
+        if job.model.init and section == "model" and name.partition(".")[0] in ENCODER_KEYS:
+            raise UserError(f"tune.space cannot vary {key}, which comes from model.init")
+    draws = job.tune.draws(job.seed, _is_whole)
     for settings in draws:
         try:
             if trial_job(job, settings).own_classes != job.own_classes:
@@ -33,6 +36,16 @@ def trial_settings(job: Job) -> list[list[str]]:
         except UserError as error:
             raise UserError(f"the trial {' '.join(settings)}: {error}") from None
     return draws
+
+
+def _is_whole(key: str) -> bool | None:
+    """Whether the setting is an integer; None if it has no type, as an option has not."""
+    kind: Any = Job
+    for name in key.split("."):
+        if not (field := getattr(kind, "model_fields", {}).get(name)):
+            return None
+        kind = field.annotation
+    return int in (kind, *get_args(kind))
 
 
 def trial_job(job: Job, settings: Sequence[str]) -> Job:

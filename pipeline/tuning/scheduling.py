@@ -1,8 +1,9 @@
 """Ray Tune's part of a search: it places the trials, restarts them, and stops the weak ones."""
 
 import os
-from contextlib import suppress
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -14,11 +15,11 @@ from pipeline.errors import RunError
 from pipeline.locks import Lock
 from pipeline.placement import place_workers, seat
 from pipeline.runs import Run
-from pipeline.tracking import Tracker
 from pipeline.tuning.trial import Trial
 from pipeline.tuning.worker import FAULT, PROGRESS, SCORE, run_trial
 from preprocess.errors import UserError
 
+START_SECONDS = 120  # for a trial's process, once there is room
 TUNE_ENVIRONMENT = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -29,28 +30,50 @@ TUNE_ENVIRONMENT = {
 
 @dataclass
 class _Watch(tune.Callback):
-    """Runs in the driver."""
+    """Runs in the driver. `on_news` hears a trial's number, and must not wait."""
 
     trials: list[Trial]
-    trackers: list[Tracker]
+    on_news: Callable[[int], Any]
     console: Console
     lock: Lock
+    patience: float
+    error: Exception | None = None  # Tune hides what a callback raises in an error of its own.
+    _ran_at: float = field(default_factory=time.monotonic)
 
     def on_trial_result(self, *, trial: Any, result: Any, **_: Any) -> None:  # type: ignore[override]
         if FAULT in result:
-            raise UserError(result[FAULT])
-        if self.lock.is_lost:
-            raise RunError("another command has taken over this search")
-        with suppress(Exception):  # What MLflow misses now is sent at the end.
-            self.trackers[trial.config["number"]].catch_up()
+            self._fail(UserError(result[FAULT]))
+        self.on_news(trial.config["number"])
 
     def on_trial_complete(self, *, trial: Any, **_: Any) -> None:  # type: ignore[override]
-        ours = self.trials[number := trial.config["number"]]
-        if not ours.is_over:
-            ours.ending_file.write_json({"state": "stopped"})
-        about = ours.about()
-        value = f", {ours.metric} {about[ours.metric]:.4g}" if ours.metric in about else ""
-        self.console.say(f"Trial {number + 1} ({' '.join(ours.settings)}): {about['state']}{value}")
+        if not (ours := self.trials[trial.config["number"]]).is_over:
+            try:
+                ours.ending_file.write_json({"state": "stopped"})
+            except OSError as error:
+                self._fail(error)
+        self._tell(trial.config["number"], "")
+
+    def on_trial_error(self, *, trial: Any, **_: Any) -> None:  # type: ignore[override]
+        cause = str(trial.get_error()).strip().splitlines()[-1][:300]
+        self._tell(trial.config["number"], f": {cause}")
+
+    def on_step_end(self, *, trials: list[Any], **_: Any) -> None:  # type: ignore[override]
+        if self.lock.is_lost:
+            self._fail(RunError("another command has taken over this search"))
+        if any(trial.status == "RUNNING" for trial in trials):
+            self._ran_at = time.monotonic()
+        elif time.monotonic() - self._ran_at > self.patience:
+            self._fail(RunError("the cluster had no room for a trial within train.resource_wait"))
+
+    def _tell(self, number: int, cause: str) -> None:
+        about = (trial := self.trials[number]).about()
+        value = f", {trial.metric} {about[trial.metric]:.4g}" if trial.metric in about else ""
+        self.console.say(f"Trial {' '.join(trial.settings)}: {about['state']}{value}{cause}")
+        self.on_news(number)
+
+    def _fail(self, error: Exception) -> None:
+        self.error = error
+        raise error
 
     def __reduce__(self) -> tuple[Any, tuple[()]]:
         """Tune stores its callbacks for a way of resuming that is not used here."""
@@ -58,9 +81,9 @@ class _Watch(tune.Callback):
 
 
 def schedule(
-    trials: list[Trial], trackers: list[Tracker], whole: Run, console: Console, lock: Lock
+    trials: list[Trial], on_news: Callable[[int], Any], whole: Run, console: Console, lock: Lock
 ) -> None:
-    """Returns once every trial is over."""
+    """Returns once every trial is over, or has failed too often."""
     os.environ.update(TUNE_ENVIRONMENT)
     settings, train = whole.job.tune, whole.job.train
     most = train.worker_range[1]
@@ -82,18 +105,20 @@ def schedule(
         grace_period=settings.grace,  # type: ignore[arg-type]
         reduction_factor=settings.reduction,
     )
+    watch = _Watch(trials, on_news, console, lock, train.resource_wait + START_SECONDS)
     with TemporaryDirectory(prefix="hot-", ignore_cleanup_errors=True) as scratch:
-        results = tune.Tuner(
+        tuner = tune.Tuner(
             tune.with_resources(trainable, tune.PlacementGroupFactory([seat(room.gpu)])),
             param_space={"number": tune.grid_search(order)},
             tune_config=tune.TuneConfig(scheduler=scheduler, max_concurrent_trials=at_once),
             run_config=tune.RunConfig(
                 storage_path=scratch,
-                callbacks=[_Watch(trials, trackers, console, lock)],
+                callbacks=[watch],
                 failure_config=tune.FailureConfig(max_failures=train.max_restarts),
                 verbose=0,
             ),
-        ).fit()
-    if results.errors:
-        cause = str(results.errors[0]).strip().splitlines()[-1][:300]
-        raise RunError(f"a trial failed: {cause}\nDetails: {console.log}")
+        )
+        try:
+            tuner.fit()
+        except tune.TuneError as error:
+            raise watch.error or RunError(f"Ray Tune failed. Details: {console.log}") from error

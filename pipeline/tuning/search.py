@@ -1,17 +1,24 @@
 """The driver's work on a search: Ray Tune over the trials, MLflow's nested runs, and the winner."""
 
+import math
 import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pipeline.cluster import Cluster, is_local
 from pipeline.console import Console
 from pipeline.errors import RunError
-from pipeline.locks import sole_driver
+from pipeline.journal import Record
+from pipeline.locks import Lock, sole_driver
 from pipeline.mlflow_access import explained, open_client, require_server
 from pipeline.runs import Run
+from pipeline.settings import Job
 from pipeline.tasks import task_class
-from pipeline.tracking import Tracker, open_run
+from pipeline.tracking import Tracker, open_run, try_briefly
 from pipeline.training.loop import selection_name
 from pipeline.training_stage import patiently, register_run
 from pipeline.tuning.plan import trial_job
@@ -19,6 +26,8 @@ from pipeline.tuning.trial import Trial
 from preprocess.errors import UserError
 from preprocess.shards import NODES
 from preprocess.storage import fingerprint
+
+_STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "diverged": "FAILED", "failed": "FAILED"}
 
 
 def tune_and_register(
@@ -33,33 +42,67 @@ def tune_and_register(
         trials = _trials(replace(whole, storage=folder), draws)
         if not (file := folder / "search.json").is_file():
             file.write_json({"token": uuid.uuid4().hex})
-        client = open_client(job, create=True)
-        parent = open_run(job, {"job": f"{job.name}-search", "run": name, **file.read_json()})
-        trackers = [Tracker(trial.run, parent) for trial in trials]
-        if waiting := sum(not trial.is_over for trial in trials):
-            console.say(f"Search {name}: {waiting} of {len(trials)} trial(s) to run.")
-            cluster.connect()
-            from pipeline.tuning.scheduling import schedule
-
-            schedule(trials, trackers, whole, console, lock)
-        found = [
-            patiently(console, _conclude, *pair) for pair in zip(trials, trackers, strict=True)
-        ]
-        metric, sign = trials[0].metric, trials[0].sign
-        if not (finished := [n for n, about in enumerate(found) if about["state"] == "finished"]):
-            raise RunError("no trial reached its end; try a lower range for train.rate")
-        best = min(finished, key=lambda number: sign * found[number][metric])
-        result = trials[best].run.result_file.read_json()
-        uri = patiently(console, register_run, trials[best].run, trackers[best], result)
-        client.set_tag(parent, "hot.best_run_id", trackers[best].run_id)
-        client.log_metric(parent, f"best/{metric}", found[best][metric], result["time_ms"])
-        client.set_terminated(parent)
+        origin = {"job": f"{job.name}-search", "run": name, **file.read_json()}
+        parent = patiently(console, open_run, job, origin)
+        trackers = [patiently(console, Tracker, trial.run, parent) for trial in trials]
+        with _ending_runs(job, parent, trials, trackers):
+            _search(trials, trackers, whole, console, cluster, lock)
+            pairs = zip(trials, trackers, strict=True)
+            found = [patiently(console, _send, *pair, True) for pair in pairs]
+            if (best := _best(trials, "finished")) is None:
+                raise RunError(
+                    "every trial diverged or failed; try a lower range for train.rate"
+                    f"\nDetails: {console.log}"
+                )
+            result = trials[best].run.result_file.read_json()
+            uri = patiently(console, register_run, trials[best].run, trackers[best], result)
+            patiently(console, _name_the_best, job, parent, trackers[best].run_id, result)
     report = {"search_run_id": parent, "trials": found, "best": trials[best].settings}
     return report | {
         "run_id": trackers[best].run_id,
         "model_uri": uri,
         "metrics": result["metrics"],
     }
+
+
+def _search(
+    trials: list[Trial],
+    trackers: list[Tracker],
+    whole: Run,
+    console: Console,
+    cluster: Cluster,
+    lock: Lock,
+) -> None:
+    def run(numbers: Sequence[int]) -> None:
+        cluster.connect()
+        from pipeline.tuning.scheduling import schedule
+
+        def on_news(place: int) -> None:  # What MLflow misses now is sent at the end.
+            sender.submit(_send, trials[numbers[place]], trackers[numbers[place]], False)
+
+        sender = ThreadPoolExecutor(1, "mlflow")
+        try:
+            schedule([trials[number] for number in numbers], on_news, whole, console, lock)
+        finally:
+            sender.shutdown(cancel_futures=True)
+
+    if waiting := sum(not trial.is_over for trial in trials):
+        console.say(f"{waiting} of {len(trials)} trial(s) to run.")
+        run([n for n, trial in enumerate(trials) if trial.about()["state"] != "diverged"])
+    # A trial that starts fast may stop all the others, and then diverge.
+    while _best(trials, "finished") is None and (best := _best(trials, "stopped")) is not None:
+        console.say("No trial has reached its end, so the best stopped one goes on.")
+        trials[best].ending_file.delete()
+        run([best])
+
+
+def _best(trials: list[Trial], state: str) -> int | None:
+    scores = {
+        number: trial.sign * about.get(trial.metric, trial.sign * math.inf)
+        for number, trial in enumerate(trials)
+        if (about := trial.about())["state"] == state
+    }
+    return min(scores, key=scores.__getitem__, default=None)
 
 
 def _trials(whole: Run, draws: list[list[str]]) -> list[Trial]:
@@ -78,10 +121,37 @@ def _trials(whole: Run, draws: list[list[str]]) -> list[Trial]:
     return [*trials.values()]
 
 
-def _conclude(trial: Trial, tracker: Tracker) -> dict[str, Any]:
+def _send(trial: Trial, tracker: Tracker, is_last_word: bool) -> dict[str, Any]:
     about = trial.about()
     if about["state"] == "finished":
         tracker.finish(trial.run.result_file.read_json())
     tracker.catch_up()
-    tracker.end({"finished": "FINISHED", "stopped": "KILLED", "diverged": "FAILED"}[about["state"]])
+    if trial.is_over or is_last_word:
+        tracker.end(_STATUSES[about["state"]])
     return about
+
+
+def _name_the_best(job: Job, parent: str, run_id: str, result: Record) -> None:
+    client = open_client(job, create=True)
+    client.set_tag(parent, "hot.best_run_id", run_id)
+    for metric, value in result["metrics"].items():
+        client.log_metric(parent, f"best/{metric}", value, result["time_ms"])
+    client.set_terminated(parent)
+
+
+@contextmanager
+def _ending_runs(
+    job: Job, parent: str, trials: list[Trial], trackers: list[Tracker]
+) -> Iterator[None]:
+    """Leaves no run of MLflow's open if the search ends early."""
+
+    def end(status: str) -> None:
+        open_client(job, create=True).set_terminated(parent, status)
+        for trial, tracker in zip(trials, trackers, strict=True):
+            tracker.end(_STATUSES[trial.about()["state"]] if trial.is_over else status)
+
+    try:
+        yield
+    except BaseException as error:
+        try_briefly(partial(end, "FAILED" if isinstance(error, Exception) else "KILLED"))
+        raise

@@ -30,11 +30,12 @@ class Trial(NamedTuple):
         }
 
     def about(self) -> dict[str, Any]:
+        """One that is not over counts as failed. The next command tries it again."""
         about: dict[str, Any] = {"settings": self.settings}
         if self.run.result_file.is_file():
             value = self.run.result_file.read_json()["metrics"][self.metric]
             return about | {"state": "finished", self.metric: value}
-        about["state"] = self.ending_file.read_json()["state"]
+        about |= self.ending_file.read_json() if self.is_over else {"state": "failed"}
         if history := self.history():
             about[self.metric] = self.sign * min(self.sign * value for value in history.values())
         return about

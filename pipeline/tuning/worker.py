@@ -56,6 +56,6 @@ def run_trial(config: dict[str, Any], trials: list[Trial], placement: Placement)
 
             work(run, Ranks(), device, line)
     except RunError as error:  # It diverged, which is a result.
-        trial.ending_file.write_json({"state": "diverged", "reason": str(error)})
+        trial.ending_file.write_json({"state": "diverged", "reason": str(error).partition("\n")[0]})
     except UserError as error:  # Tune would bury the message in tracebacks, and try again.
         tune.report({FAULT: str(error)})

@@ -24,13 +24,18 @@ def run(pcqm, tmp_path):
     return small_run(pcqm, tmp_path)
 
 
+LEAN = ["model.kind=lean", "model.layers=2", "data.featuriser.huckel=true"]
+both_encoders = pytest.mark.parametrize("settings", [[], LEAN], ids=["encoder", "lean"])
+
+
 def gradients(task, model, batch):
     return torch.autograd.grad(task.loss(model(batch), batch), [*model.parameters()])
 
 
-def test_a_step_reads_no_value_from_the_device(pcqm, tmp_path):
+@both_encoders
+def test_a_step_reads_no_value_from_the_device(pcqm, tmp_path, settings):
     """A tensor on the meta device has no values, so whatever would wait for one fails."""
-    run = small_run(pcqm, tmp_path, "model.dropout=0.1")
+    run = small_run(pcqm, tmp_path, "model.dropout=0.1", *settings)
     task, model = new_model(run)
     batch = task.collate(loader_of(run).rows_at(0)[0], model)
     seed_projections(model.to("meta"), 0)
@@ -56,8 +61,10 @@ def test_a_bucket_has_room_for_a_ring_and_little_more(atoms, more_bonds):
     assert rows <= 1.125 * (max(atoms, bonds) + abs(atoms - bonds) + 2) + 64
 
 
-def test_the_model_compiles_whole_and_once_for_batches_of_one_bucket(run):
-    task, model = new_model(run)
+@both_encoders
+def test_the_model_compiles_whole_and_once_for_batches_of_one_bucket(pcqm, tmp_path, settings):
+    torch.compiler.reset()
+    task, model = new_model(run := small_run(pcqm, tmp_path, *settings))
     counter = CompileCounter()
     compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=False)
     tables = [loader_of(run).split.take(np.array(rows)) for rows in ([0, 1, 2], [3, 4])]

@@ -31,6 +31,17 @@ def test_draws_are_seeded_and_more_trials_keep_the_first(tmp_path):
     assert 1e-4 <= rates[0] < 5e-4 < rates[100] < 2e-3 < rates[-1] <= 1e-2
 
 
+def test_the_settings_type_decides_whether_a_range_is_of_integers():
+    job = load_job("quickstart", ["tune.space={train.steps: 1e3..1e4, train.warmup: 0..1}"])
+    trains = [trial_job(job, settings).train for settings in trial_settings(job)]
+    assert all(1000 <= train.steps <= 10_000 and 0 < train.warmup < 1 for train in trains)
+
+
+def test_what_a_parent_sets_cannot_vary():
+    with pytest.raises(UserError, match=r"model\.layers, which comes from model\.init"):
+        trial_settings(load_job("quickstart", [*SPACE, "model.init=models:/m/1"]))
+
+
 def test_a_space_in_a_file_and_a_small_one_is_tried_whole(tmp_path):
     (file := tmp_path / "job.yaml").write_text(
         "tune:\n  space:\n    train.decay: [true, false]\n    model.mlp_width: [null, 8]\n"
@@ -104,3 +115,32 @@ def test_a_search_stops_weak_trials_resumes_after_a_kill_and_registers_the_winne
     assert load_job(str(best)).train.rate == 1e-2
     scored = hot_json("evaluate", report["model_uri"], "--split", "test", f"workdir={work}")
     assert scored["metrics"]["test_accuracy"] > 0.9
+
+
+FLAKY = """
+import hot
+from pipeline.extend import UserError
+
+class Flaky(hot.Encoder):
+    def __init__(self, orders, fault, **sizes):
+        if fault != "none":
+            raise {"crash": MemoryError, "mistake": UserError}[fault](f"my {fault}")
+        super().__init__(orders, **sizes)
+"""
+
+
+@pytest.mark.cluster
+def test_a_trial_that_crashes_is_passed_over_and_a_mistake_ends_the_search(tmp_path):
+    (tmp_path / "flaky.py").write_text(FLAKY)
+    job = graph_settings(
+        write_tables(tmp_path / "tables", communities()), tmp_path, "data.targets=side"
+    )
+    job += ["model.kind=flaky:Flaky", "train.steps=2", "train.max_restarts=0", "train.workers=2"]
+
+    report = hot_json("tune", *job, "tune.space.model.options.fault=[crash, none]", cwd=tmp_path)
+    assert sorted(trial["state"] for trial in report["trials"]) == ["failed", "finished"]
+    done = hot("tune", *job, "tune.space.model.options.fault=[mistake]", cwd=tmp_path, status=2)
+    assert done.stderr.endswith("hot: my mistake\n")
+    client = open_client(load_job("graphs", [f"workdir={tmp_path}"]), create=False)
+    runs = client.search_runs([client.get_run(report["run_id"]).info.experiment_id])
+    assert sorted(run.info.status for run in runs) == ["FAILED"] * 3 + ["FINISHED"] * 2

@@ -27,6 +27,7 @@ def test_naphthalene_and_a_donor():
     assert numbers("c1ccc2ccccc2c1")[0][0, HOMO] == pytest.approx(-0.618, abs=1e-3)
     pyrrole, pyridine = (numbers(smiles)[0][0, CHARGE] for smiles in ("[nH]1cccc1", "n1ccccc1"))
     assert pyrrole < 0 < pyridine
+    assert np.ptp(numbers("[c-]1ccccc1")[0][0, [HOMO, LUMO]]) > 1.5  # Its lone pair is no π pair.
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_numbers_are_finite_and_do_not_depend_on_the_spelling(smiles):
 
 def test_a_system_past_the_limit_keeps_its_molecule_and_gets_no_orbitals():
     atoms, _ = numbers("C=C" * (huckel.MAX_SYSTEM // 2 + 1) + "Cc1ccccc1")
-    assert atoms[0, LUMO] == huckel.NO_LEVEL and atoms[-1, LUMO] < 1.1
+    assert np.isnan(atoms[0, LUMO]) and atoms[-1, LUMO] < 1.1
 
 
 def test_the_papers_features_are_described_as_before():
