@@ -1,6 +1,6 @@
 """The model of a job beside PyG's GIN with a virtual node and its GPS layer.
 
-The models train in turn, each in a process of its own and for the same time, in one plain torch
+The models train each in a process of its own and for the same time, in one plain torch
 loop. They share the features, the batches and their order, the loss, the optimizer and the shape
 of the schedule, which runs over the time. Training time is wall time, with loading and without
 validation. Memory is the peak of the whole process, and of what torch allocates in one step.
@@ -13,9 +13,10 @@ import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
-from itertools import count, product
+from functools import partial
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, TypeVar
@@ -169,6 +170,7 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for all models")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=[*PEERS])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--together", action="store_true", help="so that drifts in speed hit all")
     parser.add_argument("--seconds", type=float, default=180, help="of training, for each model")
     parser.add_argument("--validations", type=int, default=18, help="at equal times")
     parser.add_argument("--threads", type=int, default=1)
@@ -179,16 +181,22 @@ def main() -> None:
     if min(options.seconds, options.validations, options.threads) <= 0:
         parser.error("--seconds, --validations and --threads must be positive")
 
-    results = []
+    results: list[Result] = []
     with TemporaryDirectory() as folder:
         # A child's peak memory starts at its parent's, so this process must stay small.
         shards = in_own_process(shards_of, options.data, folder, options.job, *options.set)
-        for seed, name in product(options.seeds, [OURS, *options.peers]):
+
+        def train(seed: int, name: str) -> Result:
             print(f"Training {name} with seed {seed}.", file=sys.stderr)
             settings = [*options.set, f"seed={seed}"]
             if options.peer_rate and name in PEERS:
                 settings.append(f"train.rate={options.peer_rate}")
-            results.append(in_own_process(measure, name, shards, settings, options))
+            return in_own_process(measure, name, shards, settings, options)
+
+        names = [OURS, *options.peers]
+        with ThreadPoolExecutor(len(names) if options.together else 1) as pool:
+            for seed in options.seeds:
+                results += pool.map(partial(train, seed), names)
     if options.json:
         print(json.dumps([result._asdict() for result in results]))
     else:
