@@ -137,4 +137,5 @@ class _Heartbeat:
                 self._write()
 
     def _write(self) -> None:
-        self._mine.write_json({"holds": self._holds, "beat": uuid.uuid4().hex})
+        # Always of one length: a reader asks for the size, and may then get the next beat.
+        self._mine.write_json({"holds": int(self._holds), "beat": uuid.uuid4().hex})

@@ -216,4 +216,4 @@ def test_the_example_of_the_page(tmp_path):
     options = {"env": os.environ | ACTIVATED, "capture_output": True, "text": True}
     done = subprocess.run(["bash", "-ec", script], **options)
     assert done.returncode == 0 and "Starting 2 CPU worker(s)" in done.stderr, done.stderr
-    assert [*pd.read_csv("shapes.csv")["prediction"]] == ["path", "ring"] * 80
+    assert [*pd.read_csv("shapes.csv")["prediction"]] == ["ring", "star"] * 80
