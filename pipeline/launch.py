@@ -9,13 +9,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 
-from pipeline import cluster
 from pipeline.console import Console
 from pipeline.errors import Interrupted, RunError
 from pipeline.locks import Lock
@@ -29,8 +27,7 @@ GROWTH_SECONDS = 5.0  # Nodes come in groups, and one restart should take them a
 
 def train_on_ray(run: Run, console: Console, lock: Lock) -> None:
     """Returns once the run's result is written."""
-    if cluster.is_local():  # On a cluster, each node finds a relative workdir by itself.
-        run = replace(run, job=run.job.model_copy(update={"workdir": str(run.job.local)}))
+    run = run.for_workers()
     settings, placement = run.job.train, None
     failures: Counter[str | None] = Counter()  # by checkpoint, so any new one starts the count anew
     with _noting_signals() as signals:

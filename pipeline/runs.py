@@ -1,15 +1,23 @@
 """A run: its name, which is a hash of what decides its result, and its folder in storage."""
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from pipeline.cluster import is_local
 from pipeline.settings import Job
 from preprocess.errors import UserError
 from preprocess.reader import Split
 from preprocess.shards import MANIFEST, Manifest
 from preprocess.storage import Location, fingerprint
+
+
+def token_in(file: Location, **about: Any) -> str:
+    """A random name, which the first call writes there."""
+    if not file.is_file():
+        file.write_json({"token": uuid.uuid4().hex, **about})
+    return str(file.read_json()["token"])
 
 
 @dataclass(frozen=True)
@@ -88,11 +96,13 @@ class Run:
 
     def token(self) -> str:
         """Tells this folder's run from one of the same name that was trained in other storage."""
-        file = self.settings_file
-        if not file.is_file():
-            identity = self.job.identity(self.manifest.rows["train"], with_defaults=True)
-            file.write_json({"token": uuid.uuid4().hex, "settings": identity})
-        return str(file.read_json()["token"])
+        identity = self.job.identity(self.manifest.rows["train"], with_defaults=True)
+        return token_in(self.settings_file, settings=identity)
+
+    def for_workers(self) -> "Run":
+        """Local workers start in another folder. A cluster's nodes each find their own workdir."""
+        job = self.job.model_copy(update={"workdir": str(self.job.local)})
+        return replace(self, job=job) if is_local() else self
 
     def origin(self, step: int) -> dict[str, Any]:
         name, parent = self.manifest.summary.get("name"), self.parent

@@ -58,17 +58,16 @@ def run_job(
             manifest = _preprocess(job, build, console, cluster)
         _tell_of_rows(manifest, build.folder, console)
         report = shard_report(build.folder, manifest)
+        if not train:
+            return report
+        run = Run(job, storage, build.folder, manifest, parent)
         if draws:
             from pipeline.tuning.search import tune_and_register
 
-            run = Run(job, storage, build.folder, manifest, parent)
-            report |= tune_and_register(run, draws, console, cluster)
-        elif train:
-            from pipeline.training_stage import train_and_register
+            return report | tune_and_register(run, draws, console, cluster)
+        from pipeline.training_stage import train_and_register
 
-            run = Run(job, storage, build.folder, manifest, parent)
-            report |= train_and_register(run, console, cluster, mlflow_answered=mlflow_answered)
-        return report
+        return report | train_and_register(run, console, cluster, mlflow_answered=mlflow_answered)
 
 
 def shard_report(folder: Location, manifest: Manifest) -> Report:

@@ -67,7 +67,7 @@ class Tracker:
         require_server(run.job)
         self.run_id = open_run(run.job, run.origin(step=0))
         self._pages_sent = int(self._client.get_run(self.run_id).data.tags.get(PAGES_TAG, 0))
-        self._sending = threading.Lock()
+        self._sending, self._has_finished = threading.Lock(), False
         self._begin()
         if search_id:
             self._client.set_tag(self.run_id, "mlflow.parentRunId", search_id)
@@ -132,6 +132,8 @@ class Tracker:
         try_briefly(tell)
 
     def finish(self, result: Record) -> None:
+        if self._has_finished:
+            return
         self.catch_up()
         # Under names of their own, as the latest valid_* is the last step's, not the best one's.
         metrics = {f"best/{name}": value for name, value in result["metrics"].items()}
@@ -140,6 +142,7 @@ class Tracker:
             for file in self._run.artifacts.children():
                 Path(folder, file.name).write_bytes(file.read())
             self._client.log_artifacts(self.run_id, folder)
+        self._has_finished = True
 
     def end(self, status: str) -> None:
         self._client.set_terminated(self.run_id, status)

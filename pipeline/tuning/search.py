@@ -1,7 +1,6 @@
 """The driver's work on a search: Ray Tune over the trials, MLflow's nested runs, and the winner."""
 
 import math
-import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,13 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pipeline.cluster import Cluster, is_local
+from pipeline.cluster import Cluster
 from pipeline.console import Console
 from pipeline.errors import RunError
 from pipeline.journal import Record
 from pipeline.locks import Lock, sole_driver
 from pipeline.mlflow_access import explained, open_client, require_server
-from pipeline.runs import Run
+from pipeline.runs import Run, token_in
 from pipeline.settings import Job
 from pipeline.tasks import task_class
 from pipeline.tracking import Tracker, open_run, try_briefly
@@ -39,16 +38,15 @@ def tune_and_register(
     folder = whole.storage / "searches" / name
     with sole_driver(folder, console.say, queue=False) as lock, explained(job):
         require_server(job)
-        trials = _trials(replace(whole, storage=folder), draws)
-        if not (file := folder / "search.json").is_file():
-            file.write_json({"token": uuid.uuid4().hex})
-        origin = {"job": f"{job.name}-search", "run": name, **file.read_json()}
+        trials = _trials(replace(whole.for_workers(), storage=folder), draws)
+        token = token_in(folder / "search.json")
+        origin = {"job": f"{job.name}-search", "run": name, "token": token}
         parent = patiently(console, open_run, job, origin)
         trackers = [patiently(console, Tracker, trial.run, parent) for trial in trials]
         with _ending_runs(job, parent, trials, trackers):
             _search(trials, trackers, whole, console, cluster, lock)
             pairs = zip(trials, trackers, strict=True)
-            found = [patiently(console, _send, *pair, True) for pair in pairs]
+            found = [patiently(console, _close, *pair) for pair in pairs]
             if (best := _best(trials, "finished")) is None:
                 raise RunError(
                     "every trial diverged or failed; try a lower range for train.rate"
@@ -78,7 +76,7 @@ def _search(
         from pipeline.tuning.scheduling import schedule
 
         def on_news(place: int) -> None:  # What MLflow misses now is sent at the end.
-            sender.submit(_send, trials[numbers[place]], trackers[numbers[place]], False)
+            sender.submit(_send, trials[numbers[place]], trackers[numbers[place]])
 
         sender = ThreadPoolExecutor(1, "mlflow")
         try:
@@ -108,8 +106,6 @@ def _best(trials: list[Trial], state: str) -> int | None:
 def _trials(whole: Run, draws: list[list[str]]) -> list[Trial]:
     seen = [shard for shard in whole.manifest.shards if shard.split in ("train", "valid", NODES)]
     blind, job = whole.manifest.model_copy(update={"shards": seen}), whole.job
-    if is_local():
-        job = job.model_copy(update={"workdir": str(job.local)})
     kind, trials = task_class(job.task), dict[str, Trial]()
     for settings in draws:
         run = replace(whole, job=trial_job(job, settings), manifest=blind)
@@ -121,13 +117,19 @@ def _trials(whole: Run, draws: list[list[str]]) -> list[Trial]:
     return [*trials.values()]
 
 
-def _send(trial: Trial, tracker: Tracker, is_last_word: bool) -> dict[str, Any]:
+def _send(trial: Trial, tracker: Tracker) -> None:
+    if trial.is_over:
+        _close(trial, tracker)
+    else:
+        tracker.catch_up()
+
+
+def _close(trial: Trial, tracker: Tracker) -> dict[str, Any]:
     about = trial.about()
     if about["state"] == "finished":
         tracker.finish(trial.run.result_file.read_json())
     tracker.catch_up()
-    if trial.is_over or is_last_word:
-        tracker.end(_STATUSES[about["state"]])
+    tracker.end(_STATUSES[about["state"]])
     return about
 
 
