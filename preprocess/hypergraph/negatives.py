@@ -10,7 +10,7 @@ import numpy as np
 
 from preprocess.errors import UserError
 from preprocess.graphs import Array, places_in
-from preprocess.hypergraph.sets import NodeSets, find, scramble
+from preprocess.hypergraph.sets import NodeSets, find, scramble, seeded
 
 NEGATIVES = 5  # for each positive
 ONE_MEMBER_SHARE = 0.9  # The other negatives have all their members replaced.
@@ -28,7 +28,7 @@ class NegativeSampler:
         A draw that is forbidden, or names a node twice, is made again.
         """
         negatives = positives.take(np.arange(len(positives)).repeat(NEGATIVES))
-        streams = scramble(scramble(numbers) ^ scramble(np.array([seed])))
+        streams = seeded(numbers, seed)
         streams = (streams[:, None] + np.arange(NEGATIVES, dtype=np.uint64)).ravel()
         waiting, vain = np.arange(len(negatives)), 0
         while len(waiting):

@@ -24,6 +24,11 @@ def scramble(numbers: Array) -> Array:
     return mixed ^ mixed >> np.uint64(31)
 
 
+def seeded(numbers: Array, seed: int) -> Array:
+    """A random 64-bit value for each number, which depends on it and the seed alone."""
+    return scramble(scramble(numbers) ^ scramble(np.array([seed])))
+
+
 @dataclass(frozen=True)
 class NodeSets:
     """No hyperedge is empty."""

@@ -1,8 +1,9 @@
 """The seam for file formats. A new one is a module here, and a line in `settings.SOURCES`."""
 
+import json
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +61,20 @@ class Source(ABC):
             for start in range(0, len(rows), size):
                 wanted = rows[start : start + size]
                 yield split, table.take(wanted).take(wanted.argsort().argsort())
+
+
+def carrying(
+    rejected: list[RowNote], pieces: Iterable[tuple[str, pa.Table]]
+) -> Iterator[tuple[str, pa.Table]]:
+    """Rows that the driver rejects have no split, so the first piece carries their notes."""
+    notes = [note.model_dump() for note in rejected]
+    for split, piece in pieces:
+        yield split, piece.replace_schema_metadata({"rejected": json.dumps(notes)})
+        notes = []
+
+
+def carried_by(piece: pa.Table) -> list[RowNote]:
+    return [RowNote(**note) for note in json.loads(piece.schema.metadata[b"rejected"])]
 
 
 def open_source(settings: DataSettings) -> Source:

@@ -1,6 +1,5 @@
 """A user's own graphs and hypergraphs, with labels on graphs, nodes, edges or hyperedges."""
 
-import json
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -19,8 +18,8 @@ from preprocess.graph_tables.sheets import Sheets
 from preprocess.graph_tables.splitting import deal, given_splits, row_faults
 from preprocess.reader import Split
 from preprocess.settings import SPLITS, DataSettings
-from preprocess.shards import RowNote, encode_shard
-from preprocess.sources import ALL_ROWS_SCORED, Converted, Source
+from preprocess.shards import encode_shard
+from preprocess.sources import ALL_ROWS_SCORED, Converted, Source, carried_by, carrying
 from preprocess.storage import Location, checksum, fingerprint
 
 READER_VERSION = 1
@@ -68,15 +67,15 @@ class GraphSource(Source):
         }
 
     def pieces(self) -> Iterator[tuple[str, pa.Table]]:
-        rejected = [note.model_dump() for note in self._data.notes]
-        for split, table in self._data.tables.items():
-            for _, piece in self.cut(Split([table]), {split: np.arange(len(table))}):
-                yield split, piece.replace_schema_metadata({"rejected": json.dumps(rejected)})
-                rejected = []
+        pieces = (
+            piece
+            for split, table in self._data.tables.items()
+            for piece in self.cut(Split([table]), {split: np.arange(len(table))})
+        )
+        return carrying(self._data.notes, pieces)
 
     def convert(self, piece: pa.Table) -> Converted:
-        notes = [RowNote(**note) for note in json.loads(piece.schema.metadata[b"rejected"])]
-        return Converted(piece.replace_schema_metadata(), notes, [])
+        return Converted(piece.replace_schema_metadata(), carried_by(piece), [])
 
     def summary(self) -> dict[str, Any]:
         data, linked, most = self._data, self._data.rows.linked, self.settings.max_rows

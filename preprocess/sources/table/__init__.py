@@ -1,6 +1,5 @@
 """A user's own table of molecules and measurements."""
 
-import json
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -12,8 +11,8 @@ from preprocess.errors import UserError
 from preprocess.labels import Kind, kind_of
 from preprocess.molecules import describe_features
 from preprocess.reader import Split
-from preprocess.shards import RowNote, encode_shard
-from preprocess.sources import Converted, Source
+from preprocess.shards import encode_shard
+from preprocess.sources import Converted, Source, carried_by, carrying
 from preprocess.sources.labelled import convert_labelled
 from preprocess.sources.table.cells import Cells, read_cells
 from preprocess.sources.table.measurements import Measurements
@@ -50,15 +49,12 @@ class MoleculeTable(Source):
         }
 
     def pieces(self) -> Iterator[tuple[str, pa.Table]]:
-        rejected = [note.model_dump() for note in self._data.notes(self._dealt.faults)]
-        for split, piece in self.cut(Split([self._data.table()]), self._dealt.rows):
-            yield split, piece.replace_schema_metadata({"rejected": json.dumps(rejected)})
-            rejected = []  # They have no split, so the first shard's record lists them all.
+        pieces = self.cut(Split([self._data.table()]), self._dealt.rows)
+        return carrying(self._data.notes(self._dealt.faults), pieces)
 
     def convert(self, piece: pa.Table) -> Converted:
-        notes = [RowNote(**note) for note in json.loads(piece.schema.metadata[b"rejected"])]
         converted = convert_labelled(piece, self.settings.featuriser)
-        return Converted(converted.table, notes + converted.rejected, [])
+        return Converted(converted.table, carried_by(piece) + converted.rejected, [])
 
     def summary(self) -> dict[str, Any]:
         dealt, most = self._dealt, self.settings.max_rows
