@@ -1,6 +1,7 @@
-"""A second-order encoder with two attention classes, pointwise maps and identity paths.
+"""A second-order encoder with one attention class, pointwise maps and identity paths.
 
-Shape letters: G graphs, N nodes, E directed edges, C channels, H heads.
+Shape letters: G graphs, N nodes, E directed edges, C channels, H heads, D channels of a head,
+M random features.
 """
 
 import torch
@@ -8,73 +9,81 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hot.attention import head_width
-from hot.classes import EDGE, GRAPH, NODE, EquivalenceClass
+from hot.classes import EDGE, GRAPH, NODE
 from hot.cpu import Dropout
-from hot.features import draw_projection
-from hot.grouped import attend
-from hot.plan import class_plan
+from hot.features import draw_projection, feature_map
 from hot.structure import Structure
 from hot.tensor import SparseTensor
 
-IN_EDGES = EquivalenceClass(EDGE, NODE, (1,), (0,))  # node j from the edges (k, j)
-ANGLES = EquivalenceClass(EDGE, EDGE, (1,), (0,))  # edge (i, j) from the edges (k, i)
-READOUT = EquivalenceClass(NODE, GRAPH, (), ())
+FEATURE_FLOOR = 1.0  # The paper's φ is often near zero, which drops members of a group at random.
+PER_MEMBER = 0.4  # A mean cannot count, so a group's weights add up to this for each member.
+
+
+def attend_to_in_edges(
+    queries: Tensor, keys: Tensor, own: Tensor, values: Tensor, edges: Tensor
+) -> Tensor:
+    """φ of queries and of keys [N, H, M], `own` [N, H, D], `values` [E, H, D], [2, E] -> [N, H, D]
+
+    A node attends to itself and to the edges into it. Each edge has one query, so the edges are
+    the pairs, and the indices and gathers of `grouped.attend` are not needed.
+    """
+    source, target = edges
+    of_own = (queries * keys).sum(-1, keepdim=True)
+    of_edges = (queries.index_select(0, target) * keys.index_select(0, source)).sum(-1, True)
+    sizes = torch.ones_like(of_own).index_add(0, target, torch.ones_like(of_edges))
+    scale = PER_MEMBER * sizes / of_own.index_add(0, target, of_edges)
+    weighted = values * (of_edges * scale.index_select(0, target))
+    totals = (own * (of_own * scale)).flatten(1).index_add(0, target, weighted.flatten(1))
+    return totals.view_as(own)
+
+
+def soft_maximum(nodes: Tensor, structure: Structure) -> Tensor:
+    """[N, C] -> [G, C] log Σ exp over each graph's nodes, and zero for a graph without any."""
+    wide, graph = nodes.to(torch.promote_types(nodes.dtype, torch.float32)), structure.batch
+    zeros = wide.new_zeros(structure.num_graphs, wide.shape[1])
+    peaks = zeros.scatter_reduce(
+        0, graph[:, None].expand_as(wide), wide.detach(), "amax", include_self=False
+    )
+    totals = zeros.index_add(0, graph, (wide - peaks.index_select(0, graph)).exp())
+    return (peaks + (totals + (totals == 0)).log()).to(nodes.dtype)
 
 
 class LeanLayer(nn.Module):
-    """2→2, or 2→1 without `makes_edges`. Both classes share their groups, keys and values."""
+    """2→2. The edges' updates are also the values that the nodes attend to."""
 
     def __init__(
-        self,
-        width: int,
-        attention_width: int,
-        heads: int,
-        mlp_width: int,
-        dropout: float,
-        *,
-        makes_edges: bool,
-        angles: bool,
+        self, width: int, attention_width: int, heads: int, mlp_width: int, dropout: float
     ) -> None:
         super().__init__()
-        self.heads, self.parts = heads, [width] * 3 + [attention_width] * 2
+        self.heads, self.parts = heads, [width] * 3 + [2 * attention_width]
         self.node_norm, self.edge_norm, self.mlp_norm = (nn.LayerNorm(width) for _ in range(3))
         self.from_nodes = nn.Linear(width, sum(self.parts))
         self.from_edges = nn.Linear(width, width, bias=False)
-        self.edge_query = nn.Linear(width, attention_width) if makes_edges and angles else None
-        self.to_edges = nn.Linear(width, width) if makes_edges else None
         self.to_nodes = nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.Linear(width, mlp_width), nn.GELU(), nn.Linear(mlp_width, width)
-        )
+        self.mlp_in, self.mlp_out = nn.Linear(width, 2 * mlp_width), nn.Linear(mlp_width, width)
         self.dropout = Dropout(dropout)
 
     def forward(
         self, nodes: Tensor, edges: Tensor, structure: Structure, projection: Tensor
     ) -> tuple[Tensor, Tensor]:
         """[N, C], [E, C] -> the same"""
-        source, target = structure.nodes_of[EDGE]
+        source, target = ends = structure.nodes_of[EDGE]
         parts = self.from_nodes(self.node_norm(nodes)).split(self.parts, 1)
-        own, as_source, as_target, node_queries, keys = parts
-        ends = as_source.index_select(0, source) + as_target.index_select(0, target)
-        hidden = F.gelu(self.from_edges(self.edge_norm(edges)) + ends)
-        values = torch.cat([own, hidden])  # A group holds its node, and then its edges.
-
-        def attended(c: EquivalenceClass, queries: Tensor) -> Tensor:
-            query, key, value = (t.unflatten(1, (self.heads, -1)) for t in (queries, keys, values))
-            return attend(query, key, value, class_plan(c, structure), projection).flatten(1)
-
-        nodes = nodes + self.dropout(self.to_nodes(attended(IN_EDGES, node_queries)))
-        nodes = nodes + self.dropout(self.mlp(self.mlp_norm(nodes)))
-        if self.edge_query is not None:
-            hidden = hidden + attended(ANGLES, self.edge_query(hidden))
-        if self.to_edges is not None:
-            edges = edges + self.dropout(self.to_edges(hidden))
-        return nodes, edges
+        own, as_source, as_target, queries_and_keys = parts
+        of_ends = as_source.index_select(0, source) + as_target.index_select(0, target)
+        hidden = F.silu(self.from_edges(self.edge_norm(edges)) + of_ends)
+        features = feature_map(queries_and_keys.unflatten(1, (2, self.heads, -1)), projection)
+        queries, keys = (features + FEATURE_FLOOR).unbind(1)
+        own, values = (table.unflatten(1, (self.heads, -1)) for table in (own, hidden))
+        attended = attend_to_in_edges(queries, keys, own, values, ends).flatten(1)
+        nodes = nodes + self.dropout(self.to_nodes(attended))
+        gate, inner = self.mlp_in(self.mlp_norm(nodes)).chunk(2, 1)
+        return nodes + self.dropout(self.mlp_out(F.silu(gate) * inner)), edges + hidden
 
 
 class LeanEncoder(nn.Module):
-    """From nodes and edges to graphs. Each read-out head pools its channels by a softmax of its
-    own, so a linear map of the result is a weighted mean of answers made at the nodes."""
+    """From nodes and edges to graphs. Each channel is pooled by a soft maximum, since a property
+    such as an orbital's level is set by one part of a molecule."""
 
     projection: Tensor  # Ω, which is never drawn again
 
@@ -85,35 +94,23 @@ class LeanEncoder(nn.Module):
         *,
         attention_width: int,
         heads: int,
-        readout_heads: int,
         mlp_width: int | None = None,
         dropout: float = 0.0,
-        angles: bool = True,
     ) -> None:
         super().__init__()
         self.register_buffer("projection", draw_projection(head_width(attention_width, heads)))
-        sizes = width, attention_width, heads, mlp_width or width, dropout
+        mlp_width = mlp_width or width
         self.layers = nn.ModuleList(
-            LeanLayer(*sizes, makes_edges=number < layers - 1, angles=angles)
-            for number in range(layers)
+            LeanLayer(width, attention_width, heads, mlp_width, dropout) for _ in range(layers)
         )
-        self.classes = [IN_EDGES, *[ANGLES] * (angles and layers > 1)]
-        self.norm, self.readout = nn.LayerNorm(width), nn.Linear(width, readout_heads, bias=False)
-
-    def prepare(self, structure: Structure) -> None:
-        """Builds every index that `forward` needs."""
-        for c in self.classes:
-            class_plan(c, structure)
-        class_plan(READOUT, structure, kernel=False)
+        self.readout = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, mlp_width), nn.SiLU(), nn.Linear(mlp_width, width)
+        )
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         nodes, edges, structure = x.tables[NODE], x.tables[EDGE], x.structure
         for layer in self.layers:
             nodes, edges = layer(nodes, edges, structure, self.projection)
-        keys = self.readout(nodes := self.norm(nodes))[..., None]  # [N, H, 1]
-        queries = keys.new_ones(structure.num_graphs, *keys.shape[1:])
-        values, plan = (
-            nodes.unflatten(1, (keys.shape[1], -1)),
-            class_plan(READOUT, structure, kernel=False),
-        )
-        return x.with_tables({GRAPH: attend(queries, keys, values, plan, None).flatten(1)})
+        graphs = soft_maximum(self.readout(nodes), structure)
+        return x.with_tables({GRAPH: graphs + self.mlp(graphs)})

@@ -12,7 +12,6 @@ model:
   width: 64
   attention_width: 16
   heads: 4
-  readout_heads: 8
   dropout: 0.05
 train:
   gpu: false

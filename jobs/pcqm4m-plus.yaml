@@ -11,7 +11,6 @@ model:
   mlp_width: 512
   attention_width: 64
   heads: 8
-  readout_heads: 16
   dropout: 0.05
 train:
   optimizer: muon

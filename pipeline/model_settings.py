@@ -55,7 +55,6 @@ ENCODER_KEYS = [
     "heads",
     "readout_width",
     "readout_heads",
-    "angles",
     "eigenvectors",
 ]
 
@@ -73,7 +72,6 @@ class ModelSettings(Settings):
     heads: int = Field(default=4, ge=1)
     readout_width: int = Field(default=128, ge=1, le=16384)
     readout_heads: int = Field(default=8, ge=1)
-    angles: bool = True
     eigenvectors: int = Field(default=8, ge=1, le=256)
     dropout: float = Field(default=0.1, ge=0, lt=1)
     molecules: MoleculeSettings = MoleculeSettings()
@@ -92,10 +90,8 @@ class ModelSettings(Settings):
     def _suits_the_lean_encoder(self) -> Self:
         if self.kind == "lean" and (self.attention != "kernel" or not self.layers):
             raise ValueError("model.kind=lean needs kernel attention and at least one layer")
-        if self.kind == "lean" and (self.width % self.heads or self.width % self.readout_heads):
-            raise ValueError(
-                "model.width must be a multiple of model.heads and model.readout_heads"
-            )
+        if self.kind == "lean" and self.width % self.heads:
+            raise ValueError("model.width must be a multiple of model.heads")
         return self
 
     @model_validator(mode="after")

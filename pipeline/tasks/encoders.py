@@ -12,15 +12,7 @@ from pipeline.model_settings import ModelSettings
 from preprocess.errors import UserError
 from preprocess.own_code import is_own, own_class
 
-_SIZES = {
-    "width",
-    "mlp_width",
-    "attention_width",
-    "heads",
-    "readout_width",
-    "readout_heads",
-    "dropout",
-}
+_LAYER_SIZES = {"width", "mlp_width", "attention_width", "heads", "dropout"}
 
 
 def build_encoder(size: ModelSettings, orders: Sequence[Order]) -> nn.Module:
@@ -28,10 +20,11 @@ def build_encoder(size: ModelSettings, orders: Sequence[Order]) -> nn.Module:
     if size.kind == "mlp":
         return EquivariantMLP(orders, size.width, size.width, None, dropout=size.dropout)
     if size.kind == "lean":
-        return LeanEncoder(
-            size.layers, **size.model_dump(include={"angles", *_SIZES} - {"readout_width"})
-        )
-    sizes: dict[str, Any] = size.model_dump(include=_SIZES)
+        assert [*orders] == [2] * (size.layers + 1) + [0]
+        return LeanEncoder(size.layers, **size.model_dump(include=_LAYER_SIZES))
+    sizes: dict[str, Any] = size.model_dump(
+        include={*_LAYER_SIZES, "readout_width", "readout_heads"}
+    )
     sizes |= {"in_width": size.width, "out_width": None, "kernel": size.attention == "kernel"}
     if not is_own(size.kind):
         return Encoder(orders, **sizes)
@@ -42,6 +35,6 @@ def build_encoder(size: ModelSettings, orders: Sequence[Order]) -> nn.Module:
 
 
 def prepare_encoder(encoder: nn.Module, structure: Structure) -> None:
-    """A user's own may leave its indices to `forward`."""
+    """The lean one has no indices, and a user's own may leave them to `forward`."""
     if prepare := getattr(encoder, "prepare", None):
         prepare(structure)

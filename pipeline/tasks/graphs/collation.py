@@ -16,7 +16,7 @@ from pipeline.tasks.graphs.neighbours import Neighbours
 from pipeline.tasks.targets import Targets
 from preprocess.graph_tables.schema import Schema
 from preprocess.graph_tables.sheets import ID_COLUMNS
-from preprocess.hypergraph.sets import scramble
+from preprocess.hypergraph.sets import seeded
 
 
 class _Indexed(NamedTuple):
@@ -55,7 +55,7 @@ class Collator:
         A row is hidden with its copies, whichever worker has it."""
         packed = Packed(rows, self.schema)
         labels, copies = packed.labels("asked", "targets"), packed.items("first_copies").to_numpy()
-        draws = scramble(scramble(copies) ^ scramble(np.array([seed]))) / 2.0**64
+        draws = seeded(copies, seed) / 2.0**64
         is_known = (draws >= self.settings.hidden_share) & self.settings.label_inputs
         indexed = self._indexed(packed, model)
         return self._batch(packed, indexed, labels.take(~is_known), labels.take(is_known))
