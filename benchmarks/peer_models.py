@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch_geometric.nn import MLP, GINEConv, GPSConv, global_add_pool, global_mean_pool
 
 from hot.classes import EDGE
+from hot.cpu import Dropout
 from pipeline.model_settings import ModelSettings
 from pipeline.tasks.molecules.head import Ends, Head
 from pipeline.tasks.molecules.model import EntrySizes, MoleculeBatch, MoleculeModel
@@ -50,6 +51,7 @@ class VirtualNodeGIN(Peer):
         self.norms = nn.ModuleList(nn.BatchNorm1d(size.width) for _ in layers)
         self.virtual_node = nn.Parameter(torch.zeros(size.width))
         self.virtual_updates = nn.ModuleList(MLP(widths, plain_last=False) for _ in layers[1:])
+        self.dropout = Dropout(size.dropout)
 
     def encode(self, x: Tensor, edges: Tensor, bonds: Tensor, batch: Tensor, count: int) -> Tensor:
         virtual = self.virtual_node.expand(count, -1)  # [G, C]
@@ -58,7 +60,8 @@ class VirtualNodeGIN(Peer):
                 virtual = self.virtual_updates[layer - 1](
                     virtual + global_add_pool(x, batch, count)
                 )
-            x = x + norm(convolve(x + virtual.index_select(0, batch), edges, bonds)).relu()
+            update = norm(convolve(x + virtual.index_select(0, batch), edges, bonds)).relu()
+            x = x + self.dropout(update)
         return x
 
 

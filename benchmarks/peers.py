@@ -174,7 +174,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=180, help="of training, for each model")
     parser.add_argument("--validations", type=int, default=18, help="at equal times")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--peer-rate", type=float, help="the peers' peak rate, if not the job's")
+    parser.add_argument("--peer-set", nargs="+", default=[], metavar="KEY=VALUE", help="for peers")
     parser.add_argument("--plot", type=Path, help="write a picture to this file")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     options = parser.parse_args()
@@ -188,9 +188,7 @@ def main() -> None:
 
         def train(seed: int, name: str) -> Result:
             print(f"Training {name} with seed {seed}.", file=sys.stderr)
-            settings = [*options.set, f"seed={seed}"]
-            if options.peer_rate and name in PEERS:
-                settings.append(f"train.rate={options.peer_rate}")
+            settings = [*options.set, *options.peer_set * (name in PEERS), f"seed={seed}"]
             return in_own_process(measure, name, shards, settings, options)
 
         names = [OURS, *options.peers]
