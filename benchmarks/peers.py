@@ -55,10 +55,13 @@ class Result(NamedTuple):
 
 
 class Training:
-    def __init__(self, name: str, shards: Location, job_name: str, settings: list[str]) -> None:
-        job, self.task, self.model, self.loader = open_job(shards, job_name, *settings)
+    def __init__(self, name: str, seed: int, shards: Location, options: argparse.Namespace) -> None:
+        opened = partial(open_job, shards, options.job, *options.set, f"seed={seed}")
+        job, self.task, self.model, self.loader = opened()
         if name in PEERS:
-            self.model = build_peer(name, self.task.spec, count_parameters(self.model))
+            parameters = count_parameters(self.model)
+            job, self.task, _, self.loader = opened(*options.peer_set)
+            self.model = build_peer(name, self.task.spec, parameters)
         self.task.start(
             self.model,
             lambda _: pa.concat_tables(self.loader.split.tables, promote_options="permissive"),
@@ -77,8 +80,9 @@ class Training:
         self.optimizer.param_groups[0]["lr"] = rate
         batch = self.task.collate(rows, self.model)
         (self.task.loss(self.model(batch), batch) / batch.count).backward()
-        parameters = self.optimizer.param_groups[0]["params"]
-        torch.nn.utils.clip_grad_norm_(parameters, self.recipe.clip, foreach=True)
+        if self.recipe.clip:
+            parameters = self.optimizer.param_groups[0]["params"]
+            torch.nn.utils.clip_grad_norm_(parameters, self.recipe.clip, foreach=True)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -89,12 +93,10 @@ class Training:
         return self.task.metrics(outputs)["mae"]
 
 
-def measure(
-    name: str, shards: Location, settings: list[str], options: argparse.Namespace
-) -> Result:
+def measure(name: str, seed: int, shards: Location, options: argparse.Namespace) -> Result:
     torch.set_num_threads(options.threads)
     keep_freed_memory()
-    training = Training(name, shards, options.job, settings)
+    training = Training(name, seed, shards, options)
     batches, molecules, spent = training.batches(), 0, 0.0
     seconds, errors = [], []
     for part in range(1, options.validations + 1):
@@ -180,6 +182,8 @@ def main() -> None:
     options = parser.parse_args()
     if min(options.seconds, options.validations, options.threads) <= 0:
         parser.error("--seconds, --validations and --threads must be positive")
+    if not all(setting.startswith(("model.", "train.")) for setting in options.peer_set):
+        parser.error("--peer-set takes model.* and train.*; all models share the data and seeds")
 
     results: list[Result] = []
     with TemporaryDirectory() as folder:
@@ -188,8 +192,7 @@ def main() -> None:
 
         def train(seed: int, name: str) -> Result:
             print(f"Training {name} with seed {seed}.", file=sys.stderr)
-            settings = [*options.set, *options.peer_set * (name in PEERS), f"seed={seed}"]
-            return in_own_process(measure, name, shards, settings, options)
+            return in_own_process(measure, name, seed, shards, options)
 
         names = [OURS, *options.peers]
         with ThreadPoolExecutor(len(names) if options.together else 1) as pool:

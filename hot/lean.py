@@ -81,9 +81,25 @@ class LeanLayer(nn.Module):
         return nodes + self.dropout(self.mlp_out(F.silu(gate) * inner)), edges + hidden
 
 
+class SoftMaximumReadout(nn.Module):
+    """1→0. Each channel is pooled by a soft maximum, since a property such as an orbital's level
+    is set by one part of a molecule."""
+
+    def __init__(self, width: int, mlp_width: int) -> None:
+        super().__init__()
+        self.of_nodes = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, mlp_width), nn.SiLU(), nn.Linear(mlp_width, width)
+        )
+
+    def forward(self, nodes: Tensor, structure: Structure) -> Tensor:
+        """[N, C] -> [G, C]"""
+        graphs = soft_maximum(self.of_nodes(nodes), structure)
+        return graphs + self.mlp(graphs)
+
+
 class LeanEncoder(nn.Module):
-    """From nodes and edges to graphs. Each channel is pooled by a soft maximum, since a property
-    such as an orbital's level is set by one part of a molecule."""
+    """From nodes and edges to graphs."""
 
     projection: Tensor  # Ω, which is never drawn again
 
@@ -103,14 +119,10 @@ class LeanEncoder(nn.Module):
         self.layers = nn.ModuleList(
             LeanLayer(width, attention_width, heads, mlp_width, dropout) for _ in range(layers)
         )
-        self.readout = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width))
-        self.mlp = nn.Sequential(
-            nn.Linear(width, mlp_width), nn.SiLU(), nn.Linear(mlp_width, width)
-        )
+        self.readout = SoftMaximumReadout(width, mlp_width)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         nodes, edges, structure = x.tables[NODE], x.tables[EDGE], x.structure
         for layer in self.layers:
             nodes, edges = layer(nodes, edges, structure, self.projection)
-        graphs = soft_maximum(self.readout(nodes), structure)
-        return x.with_tables({GRAPH: graphs + self.mlp(graphs)})
+        return x.with_tables({GRAPH: self.readout(nodes, structure)})

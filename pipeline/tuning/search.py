@@ -43,7 +43,7 @@ def tune_and_register(
         origin = {"job": f"{job.name}-search", "run": name, "token": token}
         parent = patiently(console, open_run, job, origin)
         trackers = [patiently(console, Tracker, trial.run, parent) for trial in trials]
-        with _ending_runs(job, parent, trials, trackers):
+        with _ending_runs(job, parent, trials, trackers, lock):
             _search(trials, trackers, whole, console, cluster, lock)
             pairs = zip(trials, trackers, strict=True)
             found = [patiently(console, _close, *pair) for pair in pairs]
@@ -143,9 +143,9 @@ def _name_the_best(job: Job, parent: str, run_id: str, result: Record) -> None:
 
 @contextmanager
 def _ending_runs(
-    job: Job, parent: str, trials: list[Trial], trackers: list[Tracker]
+    job: Job, parent: str, trials: list[Trial], trackers: list[Tracker], lock: Lock
 ) -> Iterator[None]:
-    """Leaves no run of MLflow's open if the search ends early."""
+    """Leaves no run of MLflow's open if the search ends early, unless another driver has it."""
 
     def end(status: str) -> None:
         open_client(job, create=True).set_terminated(parent, status)
@@ -155,5 +155,6 @@ def _ending_runs(
     try:
         yield
     except BaseException as error:
-        try_briefly(partial(end, "FAILED" if isinstance(error, Exception) else "KILLED"))
+        if not lock.is_lost:
+            try_briefly(partial(end, "FAILED" if isinstance(error, Exception) else "KILLED"))
         raise

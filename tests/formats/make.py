@@ -19,6 +19,7 @@ from pipeline.evaluation import evaluate
 from pipeline.model_files import StoredModel
 from pipeline.predictor import Predictor
 from pipeline.training.checkpoints import Checkpoints
+from pipeline.training.optimizers import LEAST_SIDE
 from pipeline.training.start import new_model
 from pipeline.training.state import Progress
 from preprocess.jets import FEATURES
@@ -57,6 +58,7 @@ def cases(scratch):
     )
 
     plus = ["model.kind=lean", "data.featuriser.chemistry=true", "data.featuriser.huckel=true"]
+    plus += ["train.optimizer=muon", "train.zero_stage=0", f"model.width={LEAST_SIDE}"]
     yield "lean", small_run(scratch / "pcqm", scratch, *TINY, *plus), molecules
 
     tables = communities(1, (20, 21))

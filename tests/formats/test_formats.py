@@ -71,7 +71,8 @@ def test_the_checkpoint_has_the_optimizers_state_for_each_parameter(folder):
     state = checkpoints.Checkpoints(Location.of(folder / "checkpoints")).read(step).optimizer
     assert state["step"] == step
     for name, parameter in open_model(str(folder), Places()).build().named_parameters():
-        assert state[f"{name}/exp_avg"].shape == parameter.shape
+        (average,) = (state[key] for key in (f"{name}/exp_avg", f"{name}/momentum") if key in state)
+        assert average.shape == parameter.shape
 
 
 @pytest.mark.parametrize("pattern", FORMATS)

@@ -51,8 +51,8 @@ def by_loops(model, nodes, edges):
         nodes, edges = nodes + layer.to_nodes(torch.stack(found)), edges + hidden
         gate, inner = layer.mlp_in(layer.mlp_norm(nodes)).split(WIDTH, 1)
         nodes = nodes + layer.mlp_out(F.silu(gate) * inner)
-    graph = model.readout(nodes).logsumexp(0)
-    return graph + model.mlp(graph)
+    graph = model.readout.of_nodes(nodes).logsumexp(0)
+    return graph + model.readout.mlp(graph)
 
 
 def test_it_is_its_definition_whatever_the_batch_mate(model, two_graphs):
