@@ -5,22 +5,26 @@ data:
   test_share: 0.1
   featuriser:
     descriptors: true
+    chemistry: true
+    huckel: true
 model:
-  layers: 2
+  kind: lean
+  layers: 4
   width: 64
   attention_width: 16
-  heads: 2
-  readout_width: 64
-  readout_heads: 8
+  heads: 4
   dropout: 0.15
   molecules:
     loss: squared
 train:
+  optimizer: muon
+  zero_stage: 0
   epochs: 12
   min_steps: 600
   patience: 15
   batch_size: 64
   min_batches: 24
   rate: 2.0e-3
+  weight_decay: 0.1
   log_every: 20
   threads: 1  # Batches are small. More threads gain little, and stall when cores are busy.

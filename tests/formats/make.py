@@ -50,7 +50,8 @@ def cases(scratch):
 
     measurements()[::3].assign(kelvin=range(60)).to_csv(table := scratch / "table.csv")
     settings = ["data.targets=[logD, halogen]", "data.inputs=kelvin", "data.valid_share=0.2"]
-    settings.append("model.molecules.head_width=2")
+    settings += ["model.molecules.head_width=2", "model.kind=encoder", "train.optimizer=adamw"]
+    settings += ["data.featuriser.chemistry=false", "data.featuriser.huckel=false"]
     yield (
         "table",
         table_run(table, scratch, *TINY, *settings),

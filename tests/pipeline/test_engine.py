@@ -101,8 +101,9 @@ def runs(tmp_path_factory):
     plan("jets", 3, sets("jets", "train.zero_stage=3", "train.batch_size=2"))
     plan("jets in bf16", 2, sets("jets", "train.precision=bf16"))
     for stage in (1, 3):
-        plan(("table", stage), 2, table(f"train.zero_stage={stage}", "train.batch_size=3"))
-        frozen = [f"train.zero_stage={stage}", f"model.init={parent.model}", "model.freeze=true"]
+        sharded = [f"train.zero_stage={stage}", "train.optimizer=adamw"]
+        plan(("table", stage), 2, table(*sharded, "train.batch_size=3"))
+        frozen = [*sharded, f"model.init={parent.model}", "model.freeze=true"]
         plan(("frozen", stage), 2, table(*frozen), stop_after=3)
         plan(("frozen", stage), 2, runs["frozen", stage])
     plan("table in bf16", 2, table("train.precision=bf16"))
