@@ -198,7 +198,7 @@ class Job(Places):
         if train.optimizer == "muon" and train.zero_stage:
             raise ValueError(
                 "train.optimizer=muon needs train.zero_stage=0: it works on whole matrices, "
-                "and the other stages cut them up"
+                "and the other stages cut them up. For those, set train.optimizer=adamw"
             )
         if train.cuda_graphs and not train.compile:
             raise ValueError("train.cuda_graphs needs train.compile=true")
