@@ -6,10 +6,14 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
+from dataclasses import replace
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import Interrupted
+
+if TYPE_CHECKING:
+    from pipeline.runs import Run
 
 # Left alone, Ray reports usage, and it and gloo look for an address that others could reach.
 LOCAL_ENVIRONMENT = {
@@ -25,6 +29,12 @@ LOCAL_ENVIRONMENT = {
 
 def is_local() -> bool:
     return os.environ.get("RAY_ADDRESS", "local") in ("", "local")
+
+
+def for_workers(run: "Run") -> "Run":
+    """Local workers start in another folder. A cluster's nodes each find their own workdir."""
+    job = run.job.model_copy(update={"workdir": str(run.job.local)})
+    return replace(run, job=job) if is_local() else run
 
 
 def usable_cores() -> int:

@@ -14,6 +14,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from pipeline.cluster import for_workers
 from pipeline.console import Console
 from pipeline.errors import Interrupted, RunError
 from pipeline.locks import Lock
@@ -27,7 +28,7 @@ GROWTH_SECONDS = 5.0  # Nodes come in groups, and one restart should take them a
 
 def train_on_ray(run: Run, console: Console, lock: Lock) -> None:
     """Returns once the run's result is written."""
-    run = run.for_workers()
+    run = for_workers(run)
     settings, placement = run.job.train, None
     failures: Counter[str | None] = Counter()  # by checkpoint, so any new one starts the count anew
     with _noting_signals() as signals:

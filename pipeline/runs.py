@@ -1,11 +1,10 @@
 """A run: its name, which is a hash of what decides its result, and its folder in storage."""
 
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from pipeline.cluster import is_local
 from pipeline.settings import Job
 from preprocess.errors import UserError
 from preprocess.reader import Split
@@ -98,11 +97,6 @@ class Run:
         """Tells this folder's run from one of the same name that was trained in other storage."""
         identity = self.job.identity(self.manifest.rows["train"], with_defaults=True)
         return token_in(self.settings_file, settings=identity)
-
-    def for_workers(self) -> "Run":
-        """Local workers start in another folder. A cluster's nodes each find their own workdir."""
-        job = self.job.model_copy(update={"workdir": str(self.job.local)})
-        return replace(self, job=job) if is_local() else self
 
     def origin(self, step: int) -> dict[str, Any]:
         name, parent = self.manifest.summary.get("name"), self.parent

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pipeline.cluster import Cluster
+from pipeline.cluster import Cluster, for_workers
 from pipeline.console import Console
 from pipeline.errors import RunError
 from pipeline.journal import Record
@@ -38,7 +38,7 @@ def tune_and_register(
     folder = whole.storage / "searches" / name
     with sole_driver(folder, console.say, queue=False) as lock, explained(job):
         require_server(job)
-        trials = _trials(replace(whole.for_workers(), storage=folder), draws)
+        trials = _trials(replace(for_workers(whole), storage=folder), draws)
         token = token_in(folder / "search.json")
         origin = {"job": f"{job.name}-search", "run": name, "token": token}
         parent = patiently(console, open_run, job, origin)
