@@ -89,7 +89,10 @@ class ModelSettings(Settings):
     @model_validator(mode="after")
     def _suits_the_lean_encoder(self) -> Self:
         if self.kind == "lean" and (self.attention != "kernel" or not self.layers):
-            raise ValueError("model.kind=lean needs kernel attention and at least one layer")
+            raise ValueError(
+                "model.kind=lean needs kernel attention and at least one layer; "
+                "model.kind=encoder needs neither"
+            )
         if self.kind == "lean" and self.width % self.heads:
             raise ValueError("model.width must be a multiple of model.heads")
         return self

@@ -193,7 +193,7 @@ class Job(Places):
             raise ValueError("train.compile needs a train.zero_stage from 0 to 2")
         if train.fused and model.kind == "lean":
             raise ValueError(
-                "train.fused is not for model.kind=lean, which has an attention of its own"
+                "train.fused is for model.kind=encoder; lean has an attention of its own"
             )
         if train.optimizer == "muon" and train.zero_stage:
             raise ValueError(

@@ -98,6 +98,8 @@ def test_real_batches_fall_into_a_few_sizes(real_data, tmp_path, size):
         (["train.compile=true", "train.zero_stage=3"], "zero_stage from 0 to 2"),
         (["train.fused=true", "model.attention=softmax"], "with kernel attention"),
         (["train.cuda_graphs=true"], "needs train.compile"),
+        (["model.kind=lean", "train.fused=true"], "fused is for model.kind=encoder"),
+        (["model.kind=lean", "model.layers=0"], "model.kind=encoder needs neither"),
     ],
 )
 def test_settings_that_cannot_work_together_are_refused(settings, cause):
