@@ -116,6 +116,14 @@ def test_damaged_weights_are_refused(run, tmp_path):
         open_model(str(tmp_path), Places())
 
 
+def test_a_model_with_an_unknown_setting_is_refused(run, tmp_path):
+    stored = untrained(run)
+    stored.task.spec["architecture"]["gears"] = 3
+    stored.write(Location.of(tmp_path))
+    with pytest.raises(UserError, match="does not describe a model"):
+        open_model(str(tmp_path), Places())
+
+
 @pytest.mark.parametrize(("split", "count"), OFFICIAL_TEST_ROWS.items())
 def test_ogb_writes_the_submission(tmp_path, split, count):
     predictions = np.arange(count, dtype=np.float32)[:, None]

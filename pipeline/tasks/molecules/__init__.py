@@ -60,6 +60,7 @@ class MoleculeProperties(Task[MoleculeBatch]):
 
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
+        self.size = ModelSettings(**spec["architecture"])
         self.targets, self.featuriser = Targets(spec), FeaturiserSettings(**spec["featuriser"])
         self._is_one_measurement = [*self.targets.kinds.values()] == ["regression"]
         is_mae = self._is_one_measurement and spec["loss"] == "l1"
@@ -81,7 +82,7 @@ class MoleculeProperties(Task[MoleculeBatch]):
         }
 
     def build_model(self) -> nn.Module:
-        spec, size = self.spec, ModelSettings(**self.spec["architecture"])
+        spec, size = self.spec, self.size
         ends = Ends(spec["descriptor_count"], len(spec["inputs"]), len(self.targets.names))
         kind = LaplacianModel if size.kind == "laplacian" else SecondOrderModel
         return kind(size, EntrySizes.of(spec), ends)
