@@ -14,6 +14,8 @@ from itertools import count
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
+from pyarrow import csv
 
 from tests.servers import PROGRAMS, S3Server, is_listening, mlflow_server
 from tests.support import hot, unavailable, wait_for
@@ -40,9 +42,21 @@ def ip(*arguments):
 
 
 @contextmanager
+def no_new_io_threads():
+    """A thread keeps the network that it starts in, so later tests' uploads would go astray."""
+    threads = pa.io_thread_count()
+    pa.set_io_thread_count(1)
+    csv.read_csv(pa.BufferReader(b"starts the one thread\n"))
+    try:
+        yield
+    finally:
+        pa.set_io_thread_count(threads)
+
+
+@contextmanager
 def own_network():
     libc = ctypes.CDLL(None)
-    with Path("/proc/thread-self/ns/net").open() as before:
+    with no_new_io_threads(), Path("/proc/thread-self/ns/net").open() as before:
         if not shutil.which("ip") or libc.unshare(CLONE_NEWNET):
             unavailable("needs iproute2, and the right to make namespaces")
         try:
