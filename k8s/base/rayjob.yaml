@@ -51,6 +51,13 @@ spec:
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
                 # `ray job stop` leaves the driver this long for a checkpoint.
                 - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "120"}
+                # The login of k8s/mlflow. `hot manifest` removes it for any other server.
+                - name: MLFLOW_TRACKING_USERNAME
+                  valueFrom:
+                    secretKeyRef: {name: mlflow-login, key: username, optional: true}
+                - name: MLFLOW_TRACKING_PASSWORD
+                  valueFrom:
+                    secretKeyRef: {name: mlflow-login, key: password, optional: true}
               envFrom:
                 # Optional, since a service account may give the access instead.
                 - secretRef: {name: hot-credentials, optional: true}

@@ -25,6 +25,7 @@ spec:
             - --backend-store-uri=postgresql+psycopg:///mlflow
             - --artifacts-destination=$(ARTIFACTS)
             - --serve-artifacts
+            - --app-name=basic-auth
             - --workers=2
             # Any other Host gets a 403. The last two are for `kubectl port-forward`.
             - "--allowed-hosts=mlflow:*,mlflow.$(NAMESPACE):*,mlflow.$(NAMESPACE).svc:*,\
@@ -42,11 +43,23 @@ spec:
             - name: ARTIFACTS
               valueFrom:
                 secretKeyRef: {name: mlflow, key: artifacts}
+            - {name: MLFLOW_AUTH_CONFIG_PATH, value: /etc/mlflow/basic_auth.ini}
+            - name: MLFLOW_AUTH_ADMIN_USERNAME
+              valueFrom:
+                secretKeyRef: {name: mlflow-login, key: username}
+            - name: MLFLOW_AUTH_ADMIN_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: mlflow-login, key: password}
+            - name: MLFLOW_FLASK_SERVER_SECRET_KEY
+              valueFrom:
+                secretKeyRef: {name: mlflow-login, key: session-key}
             - name: NAMESPACE
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}
           envFrom:
             - secretRef: {name: hot-credentials, optional: true}
+          volumeMounts:
+            - {name: login, mountPath: /etc/mlflow, readOnly: true}
           ports:
             - {name: http, containerPort: 5000}
           resources:
@@ -60,14 +73,27 @@ spec:
             periodSeconds: 5
             failureThreshold: 60
           livenessProbe: {httpGet: *health, timeoutSeconds: 10, failureThreshold: 6}
-          # /health still succeeds when the database is down or the Service's name is refused.
+          # /health still succeeds when the database is down, or the Service's name or the login
+          # is refused. An httpGet probe cannot read the login from a Secret.
           readinessProbe:
-            httpGet:
-              path: /api/2.0/mlflow/experiments/get?experiment_id=0
-              port: http
-              httpHeaders:
-                - {name: Host, value: "mlflow:5000"}
+            exec:
+              command:
+                - python
+                - -c
+                - |
+                  import base64, http.client, os, sys
+                  login = ":".join(os.environ[f"MLFLOW_AUTH_ADMIN_{key}"] for key in ("USERNAME", "PASSWORD"))
+                  if not login.isascii():  # MLflow would take it for runs, and refuse it for artifacts.
+                      sys.exit("the login in the Secret mlflow-login must be ASCII")
+                  headers = {"Host": "mlflow:5000", "Authorization": b"Basic " + base64.b64encode(login.encode())}
+                  server = http.client.HTTPConnection("127.0.0.1", int(os.environ["MLFLOW_PORT"]))
+                  server.request("GET", "/api/2.0/mlflow/experiments/get?experiment_id=0", headers=headers)
+                  if (status := server.getresponse().status) != 200:
+                      sys.exit(f"MLflow answers {status} to the login in the Secret mlflow-login")
             timeoutSeconds: 10
+      volumes:
+        - name: login
+          configMap: {name: mlflow-login}
 ---
 apiVersion: v1
 kind: Service
@@ -78,7 +104,7 @@ spec:
   ports:
     - {name: http, port: 5000, targetPort: http}
 ---
-# The server asks for no login, so only its own namespace may reach it.
+# The login travels over plain HTTP, so only the server's own namespace may reach it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

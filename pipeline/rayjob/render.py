@@ -7,9 +7,14 @@ from math import ceil
 
 from pipeline.config import payload
 from pipeline.config.job import Job
+from pipeline.rayjob.access import require_ray_token, set_mlflow_login
 from pipeline.rayjob.kubectl_yaml import write_documents
 from pipeline.rayjob.sizing import size_for_training
-from pipeline.rayjob.storage_checks import require_external_registry, require_shared_storage
+from pipeline.rayjob.storage_checks import (
+    require_external_registry,
+    require_shared_storage,
+    tracking_host,
+)
 from pipeline.rayjob.template import Template, Tree, main_container
 from preprocess.common.errors import UserError
 
@@ -37,6 +42,9 @@ def render(job: Job, stage: payload.Stage, template: Template, image: str | None
         size_for_training(template, job.train)
     _give_head_no_cpus(template.cluster["headGroupSpec"])
     _add_environment(template)
+    if job.tracking_uri != job.default_tracking_uri:
+        set_mlflow_login(template, tracking_host(job))
+    require_ray_token(template)
     _set_images(template, image)
     _set_name(ray_job, job.name, stage)
     return write_documents(template.documents)

@@ -25,12 +25,15 @@ def require_shared_storage(job: Job, template: Template) -> None:
         )
 
 
-def require_external_registry(job: Job) -> None:
+def tracking_host(job: Job) -> str:
     try:
-        host = urlsplit(job.tracking_uri).hostname or ""
+        return urlsplit(job.tracking_uri).hostname or ""
     except ValueError as error:
         raise UserError(f"the tracking URI {job.tracking_uri} is no URI: {error}") from error
-    if _is_loopback(host):
+
+
+def require_external_registry(job: Job) -> None:
+    if _is_loopback(tracking_host(job)):
         raise UserError(
             f"the registry at {job.tracking_uri} would be the head's own pod; set "
             "mlflow.tracking_uri to the server's name in the cluster, such as http://mlflow:5000"

@@ -112,10 +112,19 @@ def require_server(workspace: Workspace) -> None:
     server = get_default_host_creds(uri)
     search = "/api/2.0/mlflow/experiments/search"
     status = http_request(server, search, "POST", json={"max_results": 1}).status_code
-    if status in (401, 403):
+    if status == 401:
+        has_login = (server.username and server.password) or server.token
         raise UserError(
-            f"MLflow at {without_credentials(uri)} answers {status}; check MLFLOW_TRACKING_TOKEN, "
-            "or MLFLOW_TRACKING_USERNAME and _PASSWORD, and the server's --allowed-hosts"
+            f"MLflow at {without_credentials(uri)} answers 401: "
+            f"{'it refused the login' if has_login else 'it asks for a login'}; set "
+            "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN. "
+            "On Kubernetes, a job for http://mlflow:5000 reads them from the Secret mlflow-login"
+        )
+    if status == 403:
+        raise UserError(
+            f"MLflow at {without_credentials(uri)} answers 403; check that the server's "
+            "--allowed-hosts has this name, and the rights of MLFLOW_TRACKING_USERNAME or "
+            "MLFLOW_TRACKING_TOKEN"
         )
     client.search_experiments(max_results=1)
     reply = http_request(server, "/version", "GET")

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from pipeline.rayjob.access import MLFLOW_LOGIN
 from pipeline.rayjob.template import Template
 from tests.k8s.api_server import api_server
 from tests.k8s.support import (
@@ -65,14 +66,14 @@ def test_a_sized_job_and_its_pods_are_valid(kubectl, count):
 
 def test_the_mlflow_server_and_its_pods_are_valid(kubectl):
     objects = kubectl.admit(kubectl("kustomize", ROOT / "k8s/mlflow"))
-    specs = {(item["kind"], item["metadata"]["name"]): item["spec"] for item in objects}
+    specs = {(item["kind"], item["metadata"]["name"]): item.get("spec") for item in objects}
     workloads = [specs["Deployment", "mlflow"], specs["StatefulSet", "mlflow-postgres"]]
     for name, workload in zip(["mlflow", "mlflow-postgres"], workloads, strict=True):
         pod, service = workload["template"], specs["Service", name]
         assert service["selector"] == pod["metadata"]["labels"]
         assert specs["NetworkPolicy", name]["podSelector"] == workload["selector"]
         assert service["ports"][0]["targetPort"] == container(workload)["ports"][0]["name"]
-        pod["spec"]["volumes"] = [
+        pod["spec"]["volumes"] = pod["spec"].get("volumes", []) + [
             {"name": claim["metadata"]["name"], "persistentVolumeClaim": {"claimName": "claim"}}
             for claim in workload.get("volumeClaimTemplates", [])
         ]
@@ -96,8 +97,9 @@ def test_a_template_means_what_it_would_to_kubectl(kubectl):
     text = TEAM_TEMPLATE.read_text(encoding="utf-8").replace("generateName: chemistry-", "name: a")
     [direct] = kubectl.admit(text + unquoted)
     [filled] = kubectl.admit(manifest_text("train.workers=4", template=(text + unquoted).encode()))
-    added = workers(filled)["template"]["spec"]["containers"][0]["env"].pop()
-    assert added["name"] == "RAY_JOB_STOP_WAIT_TIME_S"
+    variables = container(workers(filled))["env"]
+    assert variables[2]["name"] == "RAY_JOB_STOP_WAIT_TIME_S" and variables[3:] == MLFLOW_LOGIN
+    del variables[2:]
     assert workers(filled)["template"] == workers(direct)["template"]
     assert workers(filled)["template"]["spec"]["volumes"][0]["secret"]["defaultMode"] == 0o440
     assert filled["metadata"]["namespace"] == "chemistry"

@@ -68,6 +68,7 @@ def test_the_build_context_gives_a_pinned_wheel_with_its_templates(tmp_path):
     }
     pins = re.findall(r"^(\S+)==", (context / "constraints.txt").read_text(), re.M)
     assert {"boto3", "psycopg"} <= needed <= set(map(canonicalize_name, pins))
+    assert "mlflow[auth]" in metadata.read_text() and "Flask-WTF" in pins
 
     script = "import k8s, pipeline.cli; assert 'site/k8s' in k8s.__file__; pipeline.cli.main()"
     options = {"program": [sys.executable, "-c", script], "cwd": tmp_path / "site"}

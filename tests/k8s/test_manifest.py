@@ -1,10 +1,12 @@
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
 from pipeline.config.load import load_job
+from pipeline.rayjob.access import MLFLOW_LOGIN
 from preprocess.common.errors import UserError
 from tests.k8s.support import (
     AWKWARD_NAMES,
@@ -94,6 +96,8 @@ def test_all_else_in_a_template_is_kept():
     for group in (head, workers):
         ray = container(group(expected))
         ray["env"] = [*ray["env"], {"name": "RAY_JOB_STOP_WAIT_TIME_S", "value": "120"}]
+        ray["env"] += MLFLOW_LOGIN
+    cluster(expected).update(authOptions={"mode": "token"}, rayVersion=version("ray"))
     assert ray_job == expected
 
 
@@ -101,8 +105,38 @@ def test_a_templates_own_time_to_stop_is_kept():
     template, own = team_job(), [{"name": "RAY_JOB_STOP_WAIT_TIME_S", "value": "600"}]
     container(head(template))["env"], container(workers(template))["env"] = own, None
     ray_job = manifest(template=template)
-    assert container(head(ray_job))["env"] == own
-    assert container(workers(ray_job))["env"] == [own[0] | {"value": "120"}]
+    assert container(head(ray_job))["env"] == own + MLFLOW_LOGIN
+    assert container(workers(ray_job))["env"] == [own[0] | {"value": "120"}, *MLFLOW_LOGIN]
+
+
+@pytest.mark.parametrize(
+    ("host", "is_ours"),
+    [
+        ("mlflow:5000", True),
+        ("mlflow.chemistry.svc.cluster.local:5000", True),
+        ("mlflow.physics.svc:5000", False),
+        ("mlflow.example", False),
+    ],
+)
+def test_only_the_server_in_the_jobs_namespace_is_sent_the_login(host, is_ours):
+    template = manifest()  # It has the login already.
+    template["metadata"]["namespace"] = "chemistry"
+    ray_job = manifest(f"mlflow.tracking_uri=http://{host}", template=template)
+    for group in (head, workers):
+        assert container(group(ray_job))["env"][2:] == (MLFLOW_LOGIN if is_ours else [])
+
+
+def test_a_templates_own_login_and_choice_of_rays_token_are_kept():
+    template = team_job()
+    own = {
+        "name": "MLFLOW_TRACKING_TOKEN",
+        "valueFrom": {"secretKeyRef": {"name": "a", "key": "b"}},
+    }
+    container(head(template))["env"] = [own]
+    cluster(template)["authOptions"] = {"mode": "disabled"}
+    ray_job = manifest(template=template)
+    assert container(head(ray_job))["env"][:-1] == [own]
+    assert cluster(ray_job)["authOptions"] == {"mode": "disabled"}
 
 
 def test_a_head_with_stated_resources_gets_no_flag_beside_them():

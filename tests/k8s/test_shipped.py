@@ -7,6 +7,7 @@ import pytest
 
 from pipeline.config import payload
 from pipeline.config.load import load_job
+from pipeline.rayjob.access import MLFLOW_LOGIN
 from pipeline.rayjob.render import render
 from pipeline.rayjob.template import Template
 from tests.k8s.support import OVERLAYS, cluster, container, documents, head, pods, replicas, workers
@@ -88,7 +89,8 @@ def test_a_ray_pod_has_what_training_needs(ray_job, group):
     assert mounted[folder]["emptyDir"] == {}
     assert {"cpu", "memory"} <= set(ray["resources"]["limits"])
     assert {"startupProbe", "readinessProbe", "livenessProbe"} <= set(ray)
-    drain, stop = ray["env"]  # Credentials come by reference alone.
+    drain, stop, *login = ray["env"]  # Credentials come by reference alone.
+    assert login == MLFLOW_LOGIN
     assert {stop["name"]: stop["value"]} == payload.JOB_ENVIRONMENT
     assert drain["name"] == "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"
     assert 60 <= int(drain["value"]) < pod["terminationGracePeriodSeconds"]
