@@ -106,6 +106,8 @@ def local_executor(console=QUIET):
 
 def run_of(job):
     """The job's run, with its shards written in this process."""
+    if job.tracking_uri == job.default_tracking_uri:
+        with_database(job.local)
     (run,), _ = prepare_runs(job, QUIET, local_executor())
     return run
 
@@ -118,14 +120,14 @@ def overfitting_run(folder):
     return small_run(data, folder, "train.steps=60", "train.validate_every=7", "train.rate=1e-2")
 
 
-def hot(*arguments, status=0, program=None, **options):
+def hot(*arguments, status=0, program=None, added_env=None, **options):
     """Runs the command in a fork, which spares the imports. With `program`, or any option of
-    `subprocess.run` but `cwd`, it starts a new interpreter."""
+    `subprocess.run` but `cwd`, it starts a new interpreter. `added_env` is for a fork."""
     if program or options.keys() - {"cwd"}:
         command = [*(program or [HOT]), *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, **options)
     else:
-        with fork_hot(*arguments, **options) as fork:
+        with fork_hot(*arguments, env=added_env, **options) as fork:
             done = subprocess.CompletedProcess(arguments, fork.wait(), fork.stdout, fork.stderr)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
