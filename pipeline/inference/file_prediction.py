@@ -12,6 +12,8 @@ from pipeline.inference.predictor import Predictor, require_one_embedder
 from pipeline.inference.writers import Header, Rows, write_rows
 from pipeline.runs.stored_ensemble import Stored, members_of
 from pipeline.tasks import Columns
+from pipeline.tasks.causes import Causes
+from preprocess.common.errors import UserError
 from preprocess.tables.csv_table import Record, Table
 from preprocess.tables.open import open_table, unread_files_remark
 
@@ -26,11 +28,12 @@ def predict(
     console: Console,
     score: Scorer = lambda predictor, chunks: map(predictor.predict_columns, chunks),
 ) -> dict[str, Any]:
-    counts: Counter[str] = Counter()
+    """If no row can be predicted, it writes them all with their errors, and then raises."""
+    counts, causes = Counter[str](), Causes()
     header: Header = [*predictor.output_columns.items()]
     with ExitStack() as stack:
         if predictor.predict_file:
-            pieces = _new_rows(predictor.predict_file(path, console.say), counts)
+            pieces = _new_rows(predictor.predict_file(path, console.say), counts, causes)
         else:
             table = stack.enter_context(
                 open_table(path, predictor.columns_in, ragged=True, streams=True)
@@ -39,10 +42,12 @@ def predict(
             _report_layout(path, table, console)
             header = [*((name, str) for name in table.header), *header]
             stack.callback(_say_all, table.remarks, console)
-            pieces = _input_rows(table, predictor, score, counts)
+            pieces = _input_rows(table, predictor, score, counts, causes)
         with console.bar("Predicting", None, "row", delay=2) as bar:
             write_rows(header, _counted(pieces, bar.update), output, console.say)
-    if failed := counts["failed"]:
+    if failed := len(causes):
+        if failed == counts["rows"]:
+            raise UserError(f"no row of {path} could be predicted. {causes.commonest()}")
         hint = "; see the column `error`" if "error" in predictor.output_columns else ""
         console.say(f"{failed:,} of {counts['rows']:,} rows have no prediction{hint}.")
     if counts["warned"]:
@@ -63,17 +68,17 @@ def export_embeddings(model: Stored, output: Path | None, console: Console) -> d
     return {"output": str(output), "rows": {"nodes": len(rows)}}
 
 
-def _new_rows(answers: Iterator[Columns], counts: Counter[str]) -> Iterator[Rows]:
+def _new_rows(answers: Iterator[Columns], counts: Counter[str], causes: Causes) -> Iterator[Rows]:
     """For a task whose output rows are not the input's, such as edges."""
     for columns in answers:
         rows = list(zip(*columns.values(), strict=True))
-        failed = map(bool, columns["error"]) if "error" in columns else (None in r for r in rows)
-        counts.update(rows=len(rows), failed=sum(failed))
+        counts.update(rows=len(rows))
+        causes.add(_errors(columns, (None in row for row in rows)))
         yield rows
 
 
 def _input_rows(
-    table: Table, predictor: Predictor, score: Scorer, counts: Counter[str]
+    table: Table, predictor: Predictor, score: Scorer, counts: Counter[str], causes: Causes
 ) -> Iterator[Rows]:
     """The table's rows, with the output columns added."""
     numbers = predictor.number_columns
@@ -87,9 +92,16 @@ def _input_rows(
 
     for added in score(predictor, inputs()):
         chunk = waiting.popleft()
-        failed, warned = (sum(map(bool, added.get(name, []))) for name in ("error", "warning"))
-        counts.update(rows=len(chunk), failed=failed, warned=warned)
+        counts.update(rows=len(chunk), warned=sum(map(bool, added.get("warning", []))))
+        causes.add(_errors(added, ({*row} == {None} for row in zip(*added.values(), strict=True))))
         yield [[*cells, *new] for (_, cells), *new in zip(chunk, *added.values(), strict=True)]
+
+
+def _errors(columns: Columns, is_blank: Iterator[bool]) -> Iterator[str]:
+    """Of the rows that failed. Without a column `error`, those are the blank ones."""
+    if "error" in columns:
+        return filter(None, columns["error"])
+    return ("the model gave no answer" for blank in is_blank if blank)
 
 
 def _counted(pieces: Iterator[Rows], on_rows: Callable[[int], Any]) -> Iterator[Rows]:

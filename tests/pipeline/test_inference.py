@@ -14,14 +14,16 @@ from pipeline.tasks.molecules.reports import OFFICIAL_TEST_ROWS, write_submissio
 from pipeline.training.worker import new_model
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
-from tests.support import QUIET, small_run
+from tests.support import QUIET, hot, small_run
+from tests.support.graph_tables import communities, graph_run, write_tables
+from tests.support.hypergraphs import clustered, hypergraph_run, write_lines
 from tests.support.plain import loader_of
 from tests.support.tolerance import within_rounding
 
 
 def untrained(run):
     task, model = new_model(run)
-    return StoredModel("molecules", task, model.state_dict(), run.origin(0))
+    return StoredModel(run.job.task, task, model.state_dict(), run.origin(0))
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +55,31 @@ def test_bad_rows_keep_their_place_and_get_an_error(predict):
     assert [bool(row["error"]) for row in rows] == [False, True, True, False]
 
 
+def test_the_command_fails_if_every_row_does_and_names_the_commonest_cause(run, tmp_path):
+    untrained(run).write(Location.of(model := tmp_path / "model"))
+    (file := tmp_path / "in.csv").write_text("smiles,homolumogap\n,1\nC1CC,1\nCC2C,1\n")
+    done = hot("predict", model, file, "-o", tmp_path / "out.csv", status=2)
+    assert "The commonest cause, in 2 of 3: not a SMILES" in done.stderr and "ring" in done.stderr
+    assert len((tmp_path / "out.csv").read_text().splitlines()) == 4
+    with pytest.raises(UserError, match="commonest cause, in 2 of 3"):
+        file_prediction.predict(
+            Predictor(untrained(run), embeddings=True), file, io.BytesIO(), QUIET
+        )
+    with pytest.raises(UserError, match="commonest cause, in 2 of 3"):
+        evaluate(run, untrained(run), file)
+
+
+def test_graphs_and_hyperedges_fail_too_if_every_row_does(tmp_path):
+    tables = communities(10)
+    graphs = graph_run(write_tables(tmp_path / "own", tables), tmp_path, "data.targets=size")
+    bad = write_tables(tmp_path / "bad", tables | {"nodes": tables["nodes"].assign(hint="high")})
+    hyperedges = hypergraph_run(write_lines(tmp_path / "own.txt", clustered(60)), tmp_path)
+    (unknown := tmp_path / "new.csv").write_text("members\nann bo\ncy di\n")
+    for run, path, cause in [(graphs, bad, "10 of 10: .*hint"), (hyperedges, unknown, "2 of 2")]:
+        with pytest.raises(UserError, match=f"no row of .* could be predicted.* in {cause}"):
+            file_prediction.predict(Predictor(untrained(run)), path, io.BytesIO(), QUIET)
+
+
 def test_other_columns_come_back_as_typed(predict):
     (row,) = predict("id,SMILES,note", "", '007,CCO," a, ""b"" "')
     assert list(row.items())[:3] == [("id", "007"), ("SMILES", "CCO"), ("note", ' a, "b" ')]
@@ -69,7 +96,7 @@ def test_odd_molecules_are_predicted_and_invalid_ones_are_not(predict):
     rows = predict("smiles", *odd, "C(C)(C)(C)(C)C", "C" * 200_000)
     assert np.isfinite([float(row["prediction"]) for row in rows[:-2]]).all()
     assert "valence" in rows[-2]["error"] and "limit" in rows[-1]["error"]
-    assert "ring" in predict("smiles", "C1")[0]["error"]
+    assert "ring" in predict("smiles", "C1", "C")[0]["error"]
 
 
 def test_spelling_and_company_change_nothing(predict):

@@ -12,6 +12,7 @@ from pipeline.tasks import Columns, Outputs, shortest_float
 from pipeline.tasks.set_to_graph.problem import PredictSets, Problem
 from pipeline.tasks.set_to_graph.scores import Confusion
 from pipeline.tasks.set_to_graph.tables import Layout
+from preprocess.common.errors import UserError
 from preprocess.shards.columns import Array, Graphs
 from preprocess.shards.format import RowNote
 from preprocess.sources import Converted
@@ -78,6 +79,8 @@ class Triangulation(Problem):
         self, path: Path, predict: PredictSets, warn: Callable[[str], None]
     ) -> Iterator[Columns]:
         sets = self.layout.read(path)
+        if len(sets.sizes) and sets.sizes.max() < 2:
+            raise UserError(f"no set of {path} could be predicted: each set_id has only one point")
         edgeless = dict.fromkeys(sets.names)
         for columns in predict(sets):
             for name in set(columns["set_id"]):

@@ -1,6 +1,7 @@
 """Vertex finding: clusters the tracks of a jet by the vertex that they come from."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 from pyarrow import csv
 
 from pipeline.tasks import Columns, Outputs
+from pipeline.tasks.causes import Causes
 from pipeline.tasks.set_to_graph.problem import PredictSets, Problem
 from pipeline.tasks.set_to_graph.scores import Confusion, clusters
 from pipeline.tasks.set_to_graph.tables import Layout, Sets
@@ -16,7 +18,7 @@ from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
 from preprocess.settings import DataSettings
 from preprocess.shards.columns import Array
-from preprocess.sources import Converted
+from preprocess.sources import ALL_ROWS_SCORED, Converted
 from preprocess.sources.sets.pairs import Pairs
 from preprocess.sources.sets.tracks import (
     FEATURES,
@@ -103,21 +105,25 @@ class VertexFinding(Problem):
         # Imported here, because training does not need uproot.
         from preprocess.sources.sets.root_files import is_root, read_jets, root_files
 
-        location, faulty, trackless = Location.of(path), 0, 0
+        location, faults, usable, trackless = Location.of(path), Causes(), 0, 0
         if location.is_file() and not is_root(location) and path.suffix.lower() != ".root":
             yield from predict(self.layout.read(path))
             return
         for _, piece in read_jets(root_files(location), FEATURES, PIECE_ROWS):
             jets, numbers = checked_jets(piece), piece["row"].to_numpy()
             pairs = Pairs(track_counts(piece))
-            for note in jets.rejected[: max(0, JETS_NAMED - faulty)]:
+            for note in jets.rejected[: max(0, JETS_NAMED - len(faults))]:
                 warn(f"Jet {note.row} has no clusters: {note.reason}")
-            faulty, trackless = faulty + len(jets.rejected), trackless + (pairs.sizes == 0).sum()
+            faults.add(note.reason for note in jets.rejected)
+            usable, trackless = usable + jets.sizes.sum(), trackless + (pairs.sizes == 0).sum()
             sets = Sets(jets.usable["row"].to_numpy(), jets.sizes, jets.tracks)
             found = np.full(len(pairs.index_in_set), None)
             is_usable = np.isin(numbers, sets.names)[pairs.set_of_node]
             found[is_usable] = [number for part in predict(sets) for number in part["cluster"]]
             yield _track_rows(numbers, pairs, found.tolist())
+        if (faults or trackless) and not usable:
+            faults.add(["it has no track"] * trackless)
+            raise UserError(f"no jet of {path} could be predicted. {faults.commonest()}")
         if trackless:
             warn(f"{trackless:,} jet(s) have no track and so no row.")
 
@@ -129,7 +135,9 @@ class VertexFinding(Problem):
         named = JetSource(DataSettings(source="jets", path=path)).files
         if not (files := [file for file, name in named.items() if name in (split, None)]):
             raise UserError(f"{path} has no file that is named for the split {split!r}")
-        return (convert_jets(piece) for _, piece in read_jets(files, BRANCHES, PIECE_ROWS))
+        remark = None if any(named.values()) else ALL_ROWS_SCORED.format(path)
+        for _, piece in read_jets(files, BRANCHES, PIECE_ROWS):
+            yield replace(convert_jets(piece), remark=remark)
 
 
 def _closure(pairs: Pairs, is_edge: Array) -> Array:
