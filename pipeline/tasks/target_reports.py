@@ -51,13 +51,27 @@ def metrics(targets: Targets, outputs: Outputs, by_rank: bool = True) -> dict[st
 
 def remarks(targets: Targets, split: str, outputs: Outputs) -> list[str]:
     labelled = {scored.target: scored.labels for scored in _labelled(outputs)}
-    uncalibrated = targets.uncalibrated() if split == "valid" else []
-    return [f"{name!r} has too few labels in valid for an interval." for name in uncalibrated] + [
+    return (_interval_remarks(targets) if split == "valid" else []) + [
         f"{name!r} has {'only one value' if target in labelled else 'no label'} in {split}, "
         "so some of its metrics are missing."
         for target, name in enumerate(targets.names)
         if labelled and (target not in labelled or not np.ptp(labelled[target]))
     ]
+
+
+def _interval_remarks(targets: Targets) -> list[str]:
+    found = [
+        f"{name!r} has too few labels in valid for an interval, so it gets no `lower` and `upper`. "
+        f"That takes {targets.fewest_labels} in the half that does not choose the weights; "
+        "give valid more rows, as with data.valid_share."
+        for name in targets.uncalibrated()
+    ]
+    if not targets.reserves_rows and len(found) < targets.is_regression.sum():
+        found.append(
+            "Release 0.1.0 began this run, so the rows that chose its weights also set its "
+            "intervals, which may be too narrow. A new run, as with another seed, mends that."
+        )
+    return found
 
 
 def plot(targets: Targets, split: str, outputs: Outputs, folder: Path) -> None:

@@ -17,11 +17,13 @@ from scipy.special import expit, softmax
 from torch import Tensor
 
 from pipeline.tasks import Columns, Outputs, name_probabilities, shortest_floats
+from pipeline.tasks.calibration import calibration_half, conformal_rank, fewest_labels, grouping_of
 from preprocess.shards.columns import Array
 from preprocess.shards.format import ShardManifest
 
 _LOSSES = {"l1": F.l1_loss, "squared": F.mse_loss}
 _LARGEST_EXPONENT = 37.0  # Every power of ten up to this is finite in fp32.
+_ROUNDING = 1e-6  # A few roundings of fp32, relative to the number.
 
 
 class Targets:
@@ -45,6 +47,7 @@ class Targets:
         self.is_regression = np.array([target["kind"] == "regression" for target in targets])
         self.has_bounds = [target.get("has_bounds", False) for target in targets]
         self.is_log = np.array([target.get("log", False) for target in targets])
+        self._halves: dict[bytes, Array] = {}
 
     @staticmethod
     def specify(manifest: ShardManifest, loss: str, coverage: float) -> dict[str, Any]:
@@ -56,7 +59,8 @@ class Targets:
             | measurements.get(n, {})
             for n, m in manifest.statistics.items()
         ]
-        return {"targets": targets, "loss": loss, "coverage": coverage}
+        spec = {"targets": targets, "loss": loss, "coverage": coverage}
+        return spec | {"calibration_groups": grouping_of(manifest)}
 
     def to_learnt(self, values: Array) -> Array:
         """[R, T] in the user's units -> on the scale that is learnt."""
@@ -134,15 +138,39 @@ class Targets:
         learnt = {"prediction": values, "lower": values - radii, "upper": values + radii}
         return {key: self.to_units(numbers) for key, numbers in learnt.items()} | probabilities
 
-    def calibrate(self, held_out: Outputs) -> None:
-        """Split conformal prediction: an interval's radius is a quantile of the held-out errors.
-        A bound has no known error, so the coverage holds for rows whose labels are exact."""
-        errors = np.abs(
-            self.to_learnt(held_out["prediction"]) - self.to_learnt(held_out["label"])
-        ).T
-        for target, its_errors in zip(self._spec["targets"], errors, strict=True):
+    @property
+    def reserves_rows(self) -> bool:
+        """Whether intervals get rows of their own. In a run that 0.1.0 began, they do not."""
+        return "calibration_groups" in self._spec
+
+    @property
+    def fewest_labels(self) -> int:
+        return fewest_labels(self._spec["coverage"])
+
+    def calibration_rows(self, validation: Outputs) -> Array:
+        """[R] The rows that must choose nothing: half, or none if that would give no interval."""
+        if (key := validation["row"].tobytes()) not in self._halves:
+            rows = np.zeros(len(validation["row"]), bool)
+            if self.is_regression.any():
+                grouping = self._spec["calibration_groups"]
+                rows = calibration_half(validation, grouping, self.is_regression)
+            labels = (~np.isnan(validation["label"][rows]) & self.is_regression).sum(0)
+            self._halves[key] = rows & (labels.max() >= self.fewest_labels)
+        return self._halves[key]
+
+    def calibrate(self, validation: Outputs) -> None:
+        """Split conformal prediction: an interval's radius is a quantile of the errors of the
+        `calibration_rows`. A bound has no known error, so the coverage holds for exact labels."""
+        rows = self.calibration_rows(validation) if self.reserves_rows else slice(None)
+        predictions, labels = (
+            self.to_learnt(validation[key][rows].astype(float)) for key in ("prediction", "label")
+        )
+        errors = np.abs(predictions - labels)
+        # `decode` works in fp32, and must still cover the row whose error is the radius.
+        errors += _ROUNDING * (errors + self.is_log * (1 + np.abs(labels)))
+        for target, its_errors in zip(self._spec["targets"], errors.T, strict=True):
             known = np.sort(its_errors[~np.isnan(its_errors)])
-            rank = math.ceil(round((len(known) + 1) * self._spec["coverage"], 9))
+            rank = conformal_rank(len(known), self._spec["coverage"])
             if target["kind"] == "regression" and rank <= len(known):
                 target["radius"] = float(known[rank - 1])
 

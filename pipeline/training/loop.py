@@ -15,7 +15,12 @@ from pipeline.tasks import Task
 from pipeline.training.distributed import Ranks
 from pipeline.training.loader import Loader, derive_seed
 from pipeline.training.prefetch import prefetch
-from pipeline.training.scoring import gather_outputs, split_metrics
+from pipeline.training.scoring import (
+    SELECTION_SCORE,
+    gather_outputs,
+    selection_score,
+    split_metrics,
+)
 
 Ending = Literal["finished", "stopped", "not finite"]
 
@@ -106,7 +111,7 @@ def train(
         if not all(map(math.isfinite, metrics.values())):
             return "not finite", progress
         reporter.record(step, metrics)
-        if validate and _improves(task, value := metrics[selection_name(task)], progress):
+        if validate and _improves(task, value := selection_value(task, metrics), progress):
             progress, save = replace(progress, best_step=step, best_value=value), True
         if save or stops_early():
             if not (snapshot := engine.snapshot()).is_finite():
@@ -142,11 +147,16 @@ def _validate(task: Task[Any], loader: Loader, engine: Engine) -> dict[str, floa
     tables = loader.rows_in_order()
     outputs = gather_outputs(task, engine.model, tables, loader.ranks, engine.forward)
     engine.model.train()
-    return split_metrics(task, "valid", outputs)
+    return split_metrics(task, "valid", outputs) | selection_score(task, outputs)
 
 
 def selection_name(task: Task[Any]) -> str:
     return f"valid_{task.selection_metric}"
+
+
+def selection_value(task: Task[Any], metrics: dict[str, float]) -> float:
+    """What chooses the best step, stops a run early and ranks a search's trials."""
+    return metrics.get(SELECTION_SCORE, metrics[selection_name(task)])
 
 
 def _improves(task: Task[Any], value: float, progress: Progress) -> bool:

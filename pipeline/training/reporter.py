@@ -9,7 +9,7 @@ from pipeline.runs.run import Run
 from pipeline.runs.stored_model import StoredModel
 from pipeline.tasks import Task
 from pipeline.training.loader import Loader
-from pipeline.training.loop import selection_name
+from pipeline.training.loop import selection_name, selection_value
 
 FLUSH_SECONDS = 20
 
@@ -43,8 +43,10 @@ class StorageReporter:
 
     def record(self, step: int, metrics: dict[str, float]) -> None:
         if self._metric_log:
-            shown = ("loss", f"{self._task.row_name}_per_second", selection_name(self._task))
+            shown = ("loss", f"{self._task.row_name}_per_second")
             self._metrics |= {name: metrics[name] for name in shown if name in metrics}
+            if (name := selection_name(self._task)) in metrics:  # A search ranks trials by it.
+                self._metrics[name] = selection_value(self._task, metrics)
             self._metric_log.add(step, metrics)
             if time.monotonic() - self._flushed_at > FLUSH_SECONDS:
                 self.flush()

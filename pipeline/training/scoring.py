@@ -11,6 +11,10 @@ from torch import Tensor, nn
 from pipeline.tasks import Outputs, Task
 from pipeline.training.distributed import Ranks
 
+# A task whose spec has this key reserves validation rows for its intervals: see `tasks.targets`.
+CALIBRATION_GROUPS = "calibration_groups"
+SELECTION_SCORE = "selection_score"
+
 
 @torch.no_grad()
 def gather_outputs(
@@ -32,3 +36,13 @@ def gather_outputs(
 
 def split_metrics(task: Task[Any], split: str, outputs: Outputs) -> dict[str, float]:
     return {f"{split}_{name}": value for name, value in task.metrics(outputs).items()}
+
+
+def selection_score(task: Any, validation: Outputs) -> dict[str, float]:
+    """The selection metric without the calibration rows. It is empty if there are none."""
+    if CALIBRATION_GROUPS not in task.spec:
+        return {}
+    if not (reserved := task.targets.calibration_rows(validation)).any():
+        return {}
+    others = {name: values[~reserved] for name, values in validation.items()}
+    return {SELECTION_SCORE: task.metrics(others)[task.selection_metric]}

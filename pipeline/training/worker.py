@@ -14,15 +14,22 @@ from pipeline.errors import RunError
 from pipeline.runs.checkpoints import Checkpoints, Progress
 from pipeline.runs.metric_log import new_record
 from pipeline.runs.run import Run
-from pipeline.runs.stored_model import StoredModel
+from pipeline.runs.stored_model import DESCRIPTION, StoredModel
 from pipeline.tasks import Task, task_class
 from pipeline.training.distributed import Ranks
 from pipeline.training.engine import DeepSpeedEngine
+from pipeline.training.lineage import RecognisesRows, parents_shards, seen_tables
 from pipeline.training.loader import Loader, derive_seed
 from pipeline.training.loop import train
 from pipeline.training.reporter import Driver, StorageReporter
-from pipeline.training.scoring import gather_outputs, split_metrics
+from pipeline.training.scoring import (
+    CALIBRATION_GROUPS,
+    gather_outputs,
+    selection_score,
+    split_metrics,
+)
 from preprocess.common.storage import Location
+from preprocess.shards.reader import Split
 
 HEAD = "head."
 
@@ -41,6 +48,8 @@ def work(run: Run, ranks: Ranks, device: torch.device, driver: Driver) -> None:
     resumed = checkpoints.read(start.step) if start.step else None
     if resumed:
         model.load_state_dict(resumed.weights)
+        if CALIBRATION_GROUPS not in (checkpoints.at(start.step) / DESCRIPTION).read_json()["spec"]:
+            task.spec.pop(CALIBRATION_GROUPS, None)  # Under 0.1.0, every row has already chosen.
     engine = DeepSpeedEngine(model, job.train, loader.micro_batches, device)
     if resumed:
         empty = task.collate(loader.split.tables[0][:0], model)
@@ -104,12 +113,14 @@ def _finish(
         return gather_outputs(task, model, loaders[split].rows_in_order(), ranks)
 
     task.finish(model, score("valid"))
+    left_out = _leave_out_parents_rows(run, best, loaders)
     outputs = {split: score(split) for split in loaders}
     if not ranks.is_first:
         return
     metrics: dict[str, float] = {}
     early = f"Stopped early at step {end.step:,}, as no validation after step {step:,} was better."
     remarks = [early] if end.step < run.total_steps else []
+    remarks += left_out
     with TemporaryDirectory() as folder:
         for split, scored in outputs.items():
             metrics |= split_metrics(task, split, scored)
@@ -117,8 +128,25 @@ def _finish(
         for file in Path(folder).iterdir():
             (run.artifacts / file.name).write(file.read_bytes())
     replace(best, weights=model.cpu().state_dict()).write(run.model)
-    result = new_record(step, metrics)
+    result = {**new_record(step, metrics), **selection_score(task, outputs["valid"])}
     run.result_file.write_json({**result, "resumed_from_step": start.step, "remarks": remarks})
+
+
+def _leave_out_parents_rows(run: Run, best: StoredModel, loaders: dict[str, Loader]) -> list[str]:
+    """Takes the rows that a fine-tuned model's parents have seen out of the test split."""
+    folders = [*parents_shards(best.task.spec, best.origin, run.job)]
+    if not (folders and "test" in loaders and isinstance(best.task, RecognisesRows)):
+        return []
+    is_seen = best.task.recogniser([t for f in folders for t in seen_tables(f, "test", run.job)])
+    loader = loaders.pop("test")
+    if unseen := Split([rows.filter(~is_seen(rows)) for rows in loader.split.tables]):
+        loaders["test"] = replace(loader, split=unseen)
+    if not (count := len(loader.split) - len(unseen)):
+        return []
+    return [
+        f"{count:,} of {len(loader.split):,} test rows are left out, because the parent model was "
+        "trained or validated on them."
+    ]
 
 
 def _not_finite_message(
