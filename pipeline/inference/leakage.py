@@ -1,17 +1,31 @@
-"""Keeps the rows that some member of an ensemble was trained on out of its evaluation."""
+"""Keeps the rows that a model has seen out of its evaluation."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from pipeline.config.job import Workspace
 from pipeline.runs.stored_model import StoredModel
+from pipeline.tasks import Task
+from pipeline.tasks.graphs.seen_rows import SeenGraphRows, keep_asked
+from pipeline.tasks.graphs.task import GraphProperties
+from pipeline.tasks.hyperedges.task import HyperedgePrediction
+from pipeline.training.lineage import (
+    Recogniser,
+    RecognisesRows,
+    holds_shards,
+    parents_shards,
+    seen_tables,
+)
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
-from preprocess.shards.format import MANIFEST, ShardManifest
-from preprocess.shards.reader import Split
+from preprocess.shards.columns import Array
+from preprocess.shards.format import ShardManifest
+from preprocess.sources.hypergraphs.node_sets import NodeSets
 
 SPLIT_DIFFERENTLY = (
     "the members were trained on different shards or splits, so one's test rows may be another's "
@@ -20,71 +34,104 @@ SPLIT_DIFFERENTLY = (
 
 
 def shards_of(model: StoredModel, workspace: Workspace) -> Location:
+    if model.shards and holds_shards(model.shards):
+        return model.shards
     return Location.of(workspace.storage_uri) / "shards" / model.origin["shards"]
 
 
-def holds_shards(folder: Location) -> bool:
-    return folder.is_folder() and (folder / MANIFEST).is_file()
+class SeenRows:
+    """What one model has seen of `data`: its training rows and, if the split is a test split, its
+    validation rows. Without its shards, only the whole of its training data is recognised."""
 
-
-def read_split(folder: Location, split: str, workspace: Workspace) -> list[pa.Table]:
-    cache = Location.of(workspace.local / "cache")
-    return Split.open(folder, ShardManifest.read(folder), split, cache).tables
-
-
-class TrainingData:
-    """What the members were trained on. It is recognised row by row if their shards are in storage
-    and the task's rows stand alone, and otherwise by the checksum of the whole data."""
-
-    def __init__(self, models: Sequence[StoredModel], data: str, workspace: Workspace) -> None:
-        self._models, self._data, self._workspace = models, data, workspace
-        by_shards = {model.origin["shards"]: model for model in models}
-        self._folders = [shards_of(model, workspace) for model in by_shards.values()]
-        self._identity = models[0].task.row_identity
-        self._by_row = self._identity != () and all(map(holds_shards, self._folders))
-        self._keys: set[int] | None = None
-        self._columns: list[str] = []  # those that make up a row's key
-        self.is_split_differently = len(by_shards) > 1
-
-    def refuse_whole(self) -> None:
-        if not self._by_row and self._is_whole:
-            raise self._refusal("is the ensemble's training data")
-
-    def refuse_rows(self, rows: pa.Table) -> None:
-        if not self._by_row:
-            return
-        if self._keys is None:
-            tables = [t for f in self._folders for t in read_split(f, "train", self._workspace)]
-            shared = {*rows.column_names}.intersection(*(t.column_names for t in tables)) - {"row"}
-            self._columns = sorted(shared.intersection(self._identity or shared))
-            self._keys = {key for table in tables for key in self._row_keys(table)}
-        if not self._keys.isdisjoint(self._row_keys(rows)):
-            raise self._refusal("has rows that a member was trained on")
-
-    def _row_keys(self, rows: pa.Table) -> Iterator[int]:
-        """Rows without content, such as jets without tracks, are equal by chance."""
-        cells = ([*row.values()] for row in rows.select(self._columns).to_pylist())
-        return (hash(repr(row)) for row in cells if any(row))
+    def __init__(self, model: StoredModel, data: str, split: str, workspace: Workspace) -> None:
+        self._model, self._data, self._split, self._workspace = model, data, split, workspace
+        self.folder = shards_of(model, workspace)
+        self._recognisers: dict[bool, Recogniser | None] = {}
 
     @cached_property
-    def _is_whole(self) -> bool:
-        if holds_shards(folder := Location.of(self._data)):
+    def has_shards(self) -> bool:
+        return holds_shards(self.folder)
+
+    @cached_property
+    def is_training_data(self) -> bool:
+        origin = self._model.origin
+        if self._manifest:
             # The name counts too, since the checksum of a graph's shards depends on their split.
-            manifest = ShardManifest.read(folder)
             known = {
-                "dataset": manifest.description["dataset"],
-                "data": manifest.summary.get("name"),
+                "dataset": self._manifest.description["dataset"],
+                "data": self._manifest.summary.get("name"),
             }
-            return any(v and m.origin.get(k) == v for m in self._models for k, v in known.items())
-        for model in self._models:
-            with suppress(UserError):  # What training would refuse is not the training data.
-                source = model.task.training_source(self._data)
-                if source and source.describe()["dataset"] == model.origin["dataset"]:
-                    return True
+            return any(value and origin.get(key) == value for key, value in known.items())
+        with suppress(UserError):  # What training would refuse is not the training data.
+            source = self._model.task.training_source(self._data)
+            return bool(source and source.describe()["dataset"] == origin.get("dataset"))
         return False
 
-    def _refusal(self, fault: str) -> UserError:
-        way_out = "leave it out to score the members' own split, or name data that none saw"
-        return UserError(
-            f"{self._data} {fault}: {SPLIT_DIFFERENTLY if self.is_split_differently else way_out}"
-        )
+    def is_own_split(self, is_whole: bool) -> bool:
+        """Whether the rows are the split that the run held out. `is_whole` says that the data name
+        no splits, so that all their rows are read."""
+        if not self._manifest:
+            return not is_whole and self.is_training_data
+        is_official = self._manifest.description["source"] == "pcqm4m" and self.is_training_data
+        return is_official or self._manifest.fingerprint == self._model.origin["shards"]
+
+    def among(self, rows: pa.Table, is_whole: bool) -> Array:
+        """[scored rows] Whether the model has seen each."""
+        if (is_own := self.is_own_split(is_whole)) not in self._recognisers:
+            self._recognisers[is_own] = self._recogniser(is_own)
+        if len(rows) and (recognise := self._recognisers[is_own]):
+            return recognise(rows)
+        return np.zeros(self._model.task.count_rows(rows), bool)
+
+    def _recogniser(self, is_own: bool) -> Recogniser | None:
+        task, split, workspace = self._model.task, self._split, self._workspace
+        folders = [self.folder] if self.has_shards and not is_own else []
+        if split.startswith("test") or not is_own:
+            folders += parents_shards(task.spec, self._model.origin, workspace)
+        known = [table for folder in folders for table in seen_tables(folder, split, workspace)]
+        return _recogniser_of(task, known) if known else None
+
+    @cached_property
+    def _manifest(self) -> ShardManifest | None:
+        folder = Location.of(self._data)
+        return ShardManifest.read(folder) if holds_shards(folder) else None
+
+
+def rows_stand_alone(task: Task[Any]) -> bool:
+    """Whether a row means the same under any split. The rows of one graph or hypergraph do not."""
+    return not isinstance(task, GraphProperties | HyperedgePrediction)
+
+
+def leave_out(task: Task[Any], rows: pa.Table, is_seen: Array) -> pa.Table:
+    if not is_seen.any():
+        return rows
+    is_graphs = isinstance(task, GraphProperties)
+    return keep_asked(rows, ~is_seen) if is_graphs else rows.filter(~is_seen)
+
+
+def _recogniser_of(task: Task[Any], known: Sequence[pa.Table]) -> Recogniser:
+    if isinstance(task, RecognisesRows):
+        return task.recogniser(known)
+    if isinstance(task, GraphProperties):
+        return SeenGraphRows(known, task.schema)
+    if isinstance(task, HyperedgePrediction):
+        keys = np.concatenate([NodeSets.from_column(rows["members"]).keys() for rows in known])
+        return lambda rows: np.isin(NodeSets.from_column(rows["members"]).keys(), keys)
+    return _SameCells(known)
+
+
+class _SameCells:
+    """For a user's task: a row is known if it has the same cells, apart from its number."""
+
+    def __init__(self, known: Sequence[pa.Table]) -> None:
+        self._known, self._keys = known, dict[tuple[str, ...], set[int]]()
+
+    def __call__(self, rows: pa.Table) -> Array:
+        shared = {*rows.column_names}.intersection(*(t.column_names for t in self._known))
+        if (columns := tuple(sorted(shared - {"row"}))) not in self._keys:
+            self._keys[columns] = {key for t in self._known for key in _row_keys(t, columns)}
+        return np.array([key in self._keys[columns] for key in _row_keys(rows, columns)], bool)
+
+
+def _row_keys(rows: pa.Table, columns: Sequence[str]) -> Iterator[int]:
+    return (hash(repr(row)) for row in rows.select([*columns]).to_pylist())

@@ -17,6 +17,7 @@ from pipeline.config.load import load_job
 from pipeline.console import Console
 from pipeline.inference import evaluation, file_prediction
 from pipeline.inference.predictor import Predictor
+from pipeline.runs.stored_model import StoredModel
 from pipeline.tasks.set_to_graph.batch import pairs_of_batch
 from pipeline.tasks.set_to_graph.scores import clusters
 from pipeline.tasks.set_to_graph.triangulation import Triangulation
@@ -29,7 +30,7 @@ from preprocess.common.errors import UserError
 from preprocess.sources.sets.pairs import Pairs
 from preprocess.sources.sets.tracks import FEATURES
 from tests.support import with_database
-from tests.support.plain import loader_of, scored, trained
+from tests.support.plain import loader_of, scored, train_plainly, trained
 from tests.support.sets import delaunay_run, jets_run, made_up_jets, write_jets
 from tests.support.tolerance import FORWARD, within_rounding
 
@@ -174,6 +175,43 @@ def test_jets_beat_both_trivial_answers(jets):
         assert found[f"test_ari_{flavour}"] > max(0.9, trivial)
 
 
+def test_shuffled_labels_score_at_chance_although_the_training_jets_are_memorised(tmp_path):
+    random, jets = np.random.RandomState(0), made_up_jets(700)[6::7] + made_up_jets(700, 1)[6::7]
+    jets = [jet | {"trk_vtx_index": random.permutation([0, 0, 0, 1, 1, 1])} for jet in jets]
+    file = write_jets(tmp_path / "jets.root", jets)
+    run = jets_run(file, tmp_path, "data.test_share=0.85", "train.steps=150", "train.rate=1e-2")
+    *_, reporter = train_plainly(run)
+    task, model = new_model(run)
+    model.load_state_dict(reporter.checkpoints[150].weights)
+    task.finish(model.eval(), scored(run, task, model))
+    stored = StoredModel(run.job.task, task, model.state_dict(), run.origin(150))
+    assert evaluate(run, stored, split="train")["metrics"]["train_ari"] > 0.7
+    for data in (None, file):
+        assert abs(evaluate(run, stored, data, "test")["metrics"]["test_ari"]) < 0.05
+
+
+def test_jets_without_a_test_file_have_no_test_metrics(tmp_path):
+    """Validation is then drawn from the training file, and chooses the step and the threshold."""
+    file = write_jets(tmp_path / "jets/train.root", JETS)
+    run = jets_run(file.parent, tmp_path)
+    assert [*run.manifest.rows] == ["train", "valid"]
+    task, model = new_model(run)
+    stored = StoredModel(run.job.task, task, model.state_dict(), run.origin(0))
+    for data, cause in [
+        (None, "has no split 'test'"),
+        (file.parent, "no file that is named for the split 'test'"),
+        (write_jets(tmp_path / "test.root", JETS), "trained on or chosen by, 150 of 150"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            evaluate(run, stored, data, "test")
+
+
+def test_a_file_whose_jets_are_all_faulty_is_an_error(jets, tmp_path):
+    file = write_jets(tmp_path / "new.root", [jet | {"jet_pt": np.nan} for jet in JETS[:9]])
+    with pytest.raises(UserError, match=r"no jet .* The commonest cause, in \d+ of \d+: jet_pt"):
+        predict(jets[1], file)
+
+
 def test_an_outlier_moves_neither_the_scale_nor_the_loss_far(jets, tmp_path):
     wild = [jet | {"trk_d0": [1e30] * 5} if i == 5 else jet for i, jet in enumerate(JETS)]
     run = jets_run(write_jets(tmp_path / "jets.root", wild), tmp_path, "train.steps=200")
@@ -225,6 +263,7 @@ def test_points_in_any_units_and_any_order_of_rows_get_their_edges(points, tmp_p
     [
         ("set_id,x,y\na,1,2\na,1,two\n", "line 3: y is 'two'"),
         ("set_id,x,y\na,1,2\n,1,3\n", "line 3: set_id is blank"),
+        ("set_id,x,y\na,1,2\nb,1,3\n", "each set_id has only one point"),
         ("x,y\n1,2\n", "no column named 'set_id'"),
         ("set_id,x,y\n" + "a,1,2\n" * 513, "set_id 'a' has 513 points, and the limit is 512"),
     ],

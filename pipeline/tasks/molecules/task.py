@@ -1,7 +1,7 @@
 """Molecular property prediction, with the sparse encoder or a baseline."""
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,8 +33,9 @@ from pipeline.tasks.molecules.model import (
 )
 from pipeline.tasks.targets import Targets
 from preprocess.common.errors import UserError
+from preprocess.common.storage import Location
 from preprocess.settings import DataSettings, FeaturiserSettings
-from preprocess.shards.columns import column_matrix
+from preprocess.shards.columns import Array, column_matrix
 from preprocess.shards.format import ShardManifest
 from preprocess.sources import Converted, Source, open_source
 
@@ -55,7 +56,6 @@ _FEATURE_KEYS = [
 class MoleculeProperties(Task[MoleculeBatch]):
     row_name = "molecules"
     requirements = ("ogb", "rdkit", "scipy")
-    row_identity = ("smiles", "targets", "inputs")
 
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
@@ -160,12 +160,26 @@ class MoleculeProperties(Task[MoleculeBatch]):
         return read_labelled(path, split, self.spec)
 
     def training_source(self, path: str) -> Source | None:
+        if self.spec["source"] == "pcqm4m":
+            from preprocess.sources.molecules.pcqm4m import is_pcqm4m
+
+            settings = DataSettings(path=path, targets=self.targets.names)
+            return open_source(settings) if is_pcqm4m(Location.of(path)) else None
         if self.spec["source"] != "table":
             return None
         columns = {"targets": self.targets.names, "inputs": self.spec["inputs"]}
         columns |= self.spec.get("label_settings", {})
         return open_source(
             DataSettings(source="table", path=path, smiles=self.spec["smiles_column"], **columns)
+        )
+
+    def recogniser(self, known: Sequence[pa.Table]) -> Callable[[pa.Table], Array]:
+        """A molecule is known if any form of it is, whatever its labels and inputs."""
+        from pipeline.tasks.molecules.identity import parent_keys  # It imports RDKit.
+
+        keys = {key for rows in known for key in parent_keys(rows["smiles"].unique().to_pylist())}
+        return lambda rows: np.array(
+            [key in keys for key in parent_keys(rows["smiles"].to_pylist())], bool
         )
 
     def adapt_rows(self, rows: pa.Table, manifest: ShardManifest) -> Converted:

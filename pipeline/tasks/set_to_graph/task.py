@@ -1,6 +1,6 @@
 """Set to graph: classify every pair of a set as an edge or not, for point sets and for jets."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -33,6 +33,7 @@ from preprocess.sources.sets.pairs import Pairs
 PROBLEMS: dict[str, Problem] = {"delaunay": Triangulation(), "jets": VertexFinding()}
 THRESHOLDS = sorted(np.linspace(-4, 4, 33), key=abs)  # logits; a tie goes to the earlier
 SETS_FOR_SCALES = 100_000
+SAME_SET = 1e-5  # The signatures of two copies of a set differ by less, from rounding alone.
 
 
 class SetToGraph(Task[SetBatch]):
@@ -40,7 +41,6 @@ class SetToGraph(Task[SetBatch]):
     row_name = "sets"
     requirements = ("scipy",)
     averaged_outputs = ("margin",)
-    row_identity = ("nodes",)
 
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
@@ -154,6 +154,30 @@ class SetToGraph(Task[SetBatch]):
     def training_source(self, path: str) -> Source | None:
         is_read = self.spec["source"] == "jets"  # Point sets are generated.
         return open_source(DataSettings(source="jets", path=path)) if is_read else None
+
+    def recogniser(self, known: Sequence[pa.Table]) -> Callable[[pa.Table], Array]:
+        """A set is known in any order of its nodes, and points are in any unit."""
+        from scipy.spatial import KDTree
+
+        tree = KDTree(np.concatenate([*map(self._signatures, known)]))
+
+        def is_known(rows: pa.Table) -> Array:
+            distances, _ = tree.query(self._signatures(rows), distance_upper_bound=SAME_SET)
+            found, has_nodes = np.isfinite(distances), Graphs.from_table(rows).node_counts > 0
+            return found & found[has_nodes].any()  # Empty sets alone match by chance.
+
+        return is_known
+
+    def _signatures(self, rows: pa.Table) -> Array:
+        """[sets, 2 features + 1] Means of two functions of the scaled nodes, and the size.
+        A set without nodes has only its row's number to go by."""
+        graphs = Graphs.from_table(rows)
+        pairs = Pairs(graphs.node_counts)
+        nodes = self.problem.scale(pairs, graphs.nodes.astype(float), self.spec["scaling"])
+        columns = np.sin(np.c_[nodes, 2 * nodes] + 1).T
+        sums = [np.bincount(pairs.set_of_node, column, len(rows)) for column in columns]
+        sizes = np.where(pairs.sizes > 0, pairs.sizes, -rows["row"].to_numpy().astype(float))
+        return np.c_[np.transpose(sums) / pairs.sizes.clip(1)[:, None], sizes]
 
     def adapt_rows(self, rows: pa.Table, manifest: ShardManifest) -> Converted:
         if (source := manifest.description["source"]) != (trained := self.spec["source"]):
