@@ -115,12 +115,23 @@ def test_names_of_files_or_folders_give_the_split(tmp_path):
     write_jets(tmp_path / "training_data.root", JETS[10:])
     found = numbers(jets_in(tmp_path)[0])
     assert found["test"] == [*range(10)] and found["valid"]
-    write_jets(tmp_path / "validation/valid_data.root", JETS[:5])
+    write_jets(tmp_path / "validation/valid_data.root", made_up_jets(5, seed=1))
     assert numbers(jets_in(tmp_path)[0])["valid"] == [*range(60, 65)]
-    write_jets(tmp_path / "more.root", JETS[:5])
+    write_jets(tmp_path / "more.root", made_up_jets(5, seed=2))
     with pytest.raises(UserError, match=r"more\.root is not named for one split"):
         jets_in(tmp_path)
     assert sum(map(len, jets_in(tmp_path, split="random")[0].values())) == 70
+
+
+def test_no_jet_lies_in_two_splits(tmp_path):
+    write_jets(tmp_path / "test.root", JETS[:10])
+    write_jets(tmp_path / "train.root", JETS)
+    tables, rejected = jets_in(tmp_path)
+    assert numbers(tables)["test"] == [*range(10)]
+    assert rejected == {10 + n: f"it repeats jet {n} of another split" for n in range(10)}
+    write_jets(tmp_path / "test.root", JETS)
+    kept = numbers(jets_in(tmp_path, split="random", shard_rows=60)[0]).values()
+    assert sum(len({row % 60 for row in rows}) for rows in kept) == 60
 
 
 def test_a_faulty_jet_is_rejected_by_cause(tmp_path):

@@ -13,15 +13,17 @@ from preprocess.common.errors import UserError
 from preprocess.common.storage import Location, fingerprint, stream_checksum
 from preprocess.settings import SPLITS
 from preprocess.shards.columns import Array
+from preprocess.shards.format import RowNote
 from preprocess.sources import Converted, Source
 from preprocess.sources.overview import FIRST_ROWS, Column, Guess, Overview
 from preprocess.sources.sets.root_files import read_jets, root_files
-from preprocess.sources.sets.tracks import FEATURES, FLAVOUR, VERTEX, convert_jets
+from preprocess.sources.sets.tracks import FEATURES, FLAVOUR, VERTEX, convert_jets, jet_keys
 from preprocess.splits import assign_fold, require_no_fold
 from preprocess.tables.split_names import splits_of_files
 
 READER_VERSION = 1
 BRANCHES = [*FEATURES, VERTEX, FLAVOUR]
+COPY_OF = "copy_of"  # In a piece: the row of the same jet in another split, or -1.
 
 
 class JetSource(Source):
@@ -60,6 +62,13 @@ class JetSource(Source):
         valid = 0 if "valid" in given else settings.valid_share * (1 - test)
         random, taken = np.random.RandomState(settings.seed), Counter[str]()
         of_fold = self._splits_of_fold() if settings.fold else None
+        firsts: dict[int, tuple[str, int]] = {}  # each jet's first split and row
+
+        def with_copies(split: str, jets: pa.Table) -> pa.Table:
+            rows = zip(jet_keys(jets), jets["row"].to_pylist(), strict=True)
+            found = (firsts.setdefault(key, (split, row)) for key, row in rows)
+            return jets.append_column(COPY_OF, [[-1 if s == split else row for s, row in found]])
+
         for file, piece in read_jets([*self.files], BRANCHES, settings.shard_rows):
             splits = np.full(len(piece), self.files[file])
             if of_fold is not None:
@@ -70,10 +79,16 @@ class JetSource(Source):
                 remaining = settings.max_rows and settings.max_rows - taken[split]
                 if len(rows := np.flatnonzero(splits == split)[:remaining]):
                     taken[split] += len(rows)
-                    yield split, piece.take(rows)
+                    yield split, with_copies(split, piece.take(rows))
 
     def convert(self, piece: pa.Table) -> Converted:
-        return convert_jets(piece)
+        is_copy = piece[COPY_OF].to_numpy() >= 0
+        done = convert_jets(piece.filter(~is_copy).drop_columns(COPY_OF))
+        notes = [
+            RowNote(row=jet["row"], reason=f"it repeats jet {jet[COPY_OF]} of another split")
+            for jet in piece.select(["row", COPY_OF]).filter(is_copy).to_pylist()
+        ]
+        return Converted(done.table, sorted(done.rejected + notes, key=lambda note: note.row))
 
     def summary(self) -> dict[str, Any]:
         files = Counter(split or "splitting at random" for split in self.files.values())

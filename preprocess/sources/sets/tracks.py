@@ -43,6 +43,15 @@ def track_counts(piece: pa.Table, branch: str = FEATURES[0]) -> Array:
     return whole_column(piece[branch]).value_lengths().to_numpy()
 
 
+def jet_keys(piece: pa.Table) -> list[int]:
+    """[G] Hashes that copies of a jet share: of its own features, and of its tracks' sums."""
+    columns = []
+    for name in FEATURES:
+        counts = track_counts(piece, name) if is_per_track(name) else np.ones(len(piece), int)
+        columns.append(np.bincount(Pairs(counts).set_of_node, _values(piece, name), len(piece)))
+    return [hash(jet.tobytes()) for jet in np.stack(columns, 1)]
+
+
 def checked_jets(piece: pa.Table) -> Jets:
     """`piece` has the column `row`, and one for each branch."""
     sizes = track_counts(piece)
