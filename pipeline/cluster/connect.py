@@ -93,8 +93,13 @@ def _start_private_ray(**options: Any) -> None:
 
     # Even without a dashboard or a usage report, Ray starts a server whose only work is to ask
     # cloud metadata addresses where it is running. No setting turns that off.
-    no_server = overriding(Node, start_api_server=lambda *_, **__: None)
+    # The monitor is the autoscaler, which has no work on one machine.
+    no_server = overriding(Node, start_api_server=_do_nothing, start_monitor=_do_nothing)
     # A caller may have imported Ray before its environment was set.
     is_open = os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"].lower() in ("1", "true")
     with no_server, overriding(ray_constants, ENABLE_RAY_CLUSTER=is_open):
         ray.init(address="local", include_dashboard=False, **options)
+
+
+def _do_nothing(*arguments: Any, **options: Any) -> None:
+    pass

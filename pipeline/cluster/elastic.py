@@ -1,20 +1,15 @@
-"""Elastic training on Ray: starts the workers, monitors them, and restarts them.
-
-The driver decides on restarts, not Ray Train, whose elastic mode ends workers without letting them
-write a checkpoint.
-"""
+"""Elastic training on Ray: starts the workers, monitors them, and restarts them."""
 
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 
-import ray
 from ray.exceptions import RayError
 
 from pipeline.cluster.connect import Cluster
 from pipeline.cluster.placement import Placement, Reservation, draining_nodes, place_workers
-from pipeline.cluster.supervisor import STATUS_SECONDS, WorkerStatus, start_supervisor
+from pipeline.cluster.worker_group import start_workers
 from pipeline.console import Console, TrainingBar
 from pipeline.errors import RunError
 from pipeline.interrupts import Interrupts
@@ -61,15 +56,14 @@ def _attempt(
     raise_if_stopped: Callable[[int], None],
 ) -> None:
     """Until the workers finish, fail, or have stopped at a checkpoint."""
-    with start_supervisor() as supervisor, ExitStack() as stack:
-        fitting = supervisor.fit.remote(run, placement)
+    with ExitStack() as stack:
+        workers = stack.enter_context(start_workers(run, placement, lambda: raise_if_stopped(0)))
         bar = stack.enter_context(TrainingBar(console, run.total_steps))
         monitor = _ClusterMonitor(placement, run.job.train.worker_range[1], stack)
-        done, change, messages_shown = False, None, 0
-        while not done:
-            done = bool(ray.wait([fitting], timeout=STATUS_SECONDS)[0])
-            stop = bool(interrupts.received or change)
-            status: WorkerStatus = ray.get(supervisor.status.remote(stop))
+        change, messages_shown = None, 0
+        while not workers.is_done:
+            workers.poll(stop=bool(interrupts.received or change))
+            status, done = workers.status, workers.is_done
             for message in status.messages[messages_shown:]:
                 console.say(message)
             messages_shown = len(status.messages)
@@ -81,9 +75,8 @@ def _attempt(
                 continue
             is_finished = done and run.result_file.is_file()
             bar.show(run.total_steps if is_finished else status.step, status.metrics)
-            if not (change or done) and (change := monitor.change(status.nodes)):
+            if not (change or done) and (change := monitor.change(workers.nodes)):
                 console.say(f"{change}; the workers write a checkpoint and are restarted.")
-        ray.get(fitting)
 
 
 class _ClusterMonitor:

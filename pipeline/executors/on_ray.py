@@ -1,4 +1,4 @@
-"""Preprocesses with Ray Data, and trains with Ray Train. Ray starts at the first use."""
+"""Preprocesses with Ray Data, and trains on Ray actors. Ray starts at the first use."""
 
 import math
 from collections.abc import Callable, Iterator

@@ -75,7 +75,7 @@ def following(lab, name, *overrides):
 @contextmanager
 def paused(nodes):
     """Holds the workers still, since these small runs would end before a node has started."""
-    workers = [worker for node in nodes for worker in node.processes("RayTrainWorker")]
+    workers = [worker for node in nodes for worker in node.processes("ray::TrainWorker")]
     assert workers
     for worker in workers:
         worker.suspend()

@@ -95,7 +95,7 @@ def family_of(driver):
 
 
 def workers_of(driver):
-    return [process for process in family_of(driver) if "RayTrainWorker" in command_of(process)]
+    return [process for process in family_of(driver) if "ray::TrainWorker" in command_of(process)]
 
 
 @pytest.fixture(scope="module", autouse=True)
