@@ -85,7 +85,7 @@ def test_every_layout_and_naming_is_the_same_hypergraph(layout, tmp_path):
     suffix = ".parquet" if "parquet" in layout else ".gz" if layout == "gzip" else ""
     LAYOUTS[layout](file := tmp_path / f"data{suffix}")
     clean = read(write_lines(tmp_path / "clean", HYPEREDGES))
-    assert numbered(read(file)) == numbered(clean)
+    assert numbered(read(file, split="random")) == numbered(clean)  # Benson's has times.
     assert [len(sets) for sets in clean.sets.values()] == [29, 3, 8]
 
 
@@ -150,14 +150,71 @@ def test_copies_stay_together(tmp_path, seed):
         assert set(Counter(map(frozenset, named(graph, split))).values()) == {2}
 
 
-def test_a_split_by_time_keeps_the_future_out_of_training(tmp_path):
+@pytest.mark.parametrize("split", ["auto", "time"])
+def test_a_split_by_time_keeps_the_future_out_of_training(tmp_path, split):
     rows = [HYPEREDGES[0], *HYPEREDGES, HYPEREDGES[-1], HYPEREDGES[0]]
     table = pd.DataFrame({"members": rows, "date": pd.date_range("2024-01-01", periods=43)})
     table[::-1].to_csv(tmp_path / "data", index=False)
-    graph = read(tmp_path / "data", split="time")
+    graph = read(tmp_path / "data", split=split)
     days = {split: sorted(44 - lines) for split, lines in graph.rows.items()}
     assert days == {"train": [*range(30)], "valid": [30, 31, 32], "test": [*range(33, 42)]}
     assert [(note.row, "later split" in note.reason) for note in graph.rejected] == [(2, True)]
+
+
+def timed(file, times, hyperedges=HYPEREDGES, name="time", **columns):
+    pd.DataFrame({"members": hyperedges, name: times, **columns}).to_csv(file, index=False)
+    return file
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_time_lies_in_two_splits(tmp_path, seed):
+    random = np.random.RandomState(seed)
+    rows = [HYPEREDGES[index] for index in random.randint(40, size=70)]
+    times = random.randint(3 + 2 * seed, size=70)
+    graph = read(timed(tmp_path / "data", times, rows))
+    train, valid, test = (times[lines - 2] for lines in graph.rows.values())
+    assert train.max() < valid.min() and valid.max() < test.min()
+    assert graph.summary["counts"]["test_rows_in_training"] == 0
+
+
+@pytest.mark.parametrize(
+    ("header", "time"),
+    [
+        ("src,dst,year", "20{:02d}"),
+        ("src,dst,Order Date", "20{:02d}-01-01"),
+        ("", "16000000{:02d}"),
+        ("", "20{:02d}-01-01"),
+    ],
+)
+def test_times_are_found_under_other_names_and_at_the_ends_of_lines(tmp_path, header, time):
+    rows = [[*pair, time.format(40 - i)] for i, pair in enumerate(clustered(40, [2]))]
+    graph = read(write_lines(tmp_path / "data", [[header]] * bool(header) + rows, ","))
+    assert (graph.rows["test"] - bool(header)).tolist() == [*range(1, 9)]
+
+
+def test_a_missing_validation_split_is_the_end_of_the_given_training_split(tmp_path):
+    file = timed(tmp_path / "data", range(40), split=["train"] * 30 + ["test"] * 10)
+    assert (read(file).rows["valid"] - 2).tolist() == [27, 28, 29]
+
+
+def test_repeats_keep_a_split_by_time_and_folds_are_refused(tmp_path):
+    file = timed(tmp_path / "data", range(40))
+    assert not source(file).draws_split and source(file, split="random").draws_split
+    with pytest.raises(UserError, match="would see the future; use --repeat"):
+        read(file, fold=(0, 2))
+    assert len(read(file, fold=(0, 2), split="random").rows["test"]) == 20
+
+
+def test_what_is_no_time_orders_nothing(tmp_path):
+    assert source(timed(tmp_path / "same", 7)).draws_split
+    with pytest.raises(UserError, match=r"at 2 distinct time.*data\.split=random"):
+        read(timed(tmp_path / "two", [1, 2] * 20))
+    hours = timed(tmp_path / "hours", ["early", "late"] * 20, [f"u{n}" for n in range(40)])
+    assert source(hours, columns=["members", "time"]).draws_split
+    write_benson(folder := tmp_path / "benson")
+    assert not source(folder).draws_split
+    (folder / "a").rename(folder / "labels")
+    assert source(folder).draws_split
 
 
 def test_a_type_of_the_test_split_alone_is_not_among_the_models(tmp_path):

@@ -20,7 +20,12 @@ from preprocess.shards.format import RowNote
 from preprocess.sources.hypergraphs import limits
 from preprocess.sources.hypergraphs.listing import FEATURE, Listing
 from preprocess.sources.hypergraphs.node_sets import MAX_SIZE, NodeSets
-from preprocess.sources.hypergraphs.splits import LATE_DUPLICATE, assign_splits, gives_split
+from preprocess.sources.hypergraphs.splits import (
+    LATE_DUPLICATE,
+    assign_splits,
+    gives_split,
+    splits_by_time,
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class Hypergraph:
     rows: dict[str, Array]
     rejected: list[RowNote]
     summary: dict[str, Any]
-    is_split_given: bool
+    is_split_drawn: bool
 
 
 def number_nodes(listing: Listing, settings: DataSettings) -> Hypergraph:
@@ -66,6 +71,8 @@ def number_nodes(listing: Listing, settings: DataSettings) -> Hypergraph:
         "test_rows_in_training": int(np.isin(test.keys(), (train + valid).keys()).sum()),
     }
     remarks = [*listing.remarks]
+    if is_by_time := splits_by_time(hyperedges, settings):
+        remarks.append("The split is by time: the hyperedges that first appear last are held out.")
     if features := about_nodes["features"]:
         remarks.append(f"The nodes' features are {', '.join(features)}.")
     if isolated := len(np.setdiff1d(declared, node_of_member)):
@@ -80,6 +87,10 @@ def number_nodes(listing: Listing, settings: DataSettings) -> Hypergraph:
         [RowNote(row=rows[i], reason=faults[i]) for i in np.flatnonzero(faults != "")],
         {
             "counts": counts,
+            "new_hyperedges": {
+                "valid": len(np.setdiff1d(valid.keys(), train.keys())),
+                "test": len(np.setdiff1d(test.keys(), (train + valid).keys())),
+            },
             "remarks": remarks,
             "roles": listing.roles,
             "known_nodes": len(known),
@@ -87,7 +98,7 @@ def number_nodes(listing: Listing, settings: DataSettings) -> Hypergraph:
             "their_members": int(sizes_in_train.sum()),
             **about_nodes,
         },
-        gives_split(hyperedges, settings),
+        not (is_by_time or gives_split(hyperedges, settings)),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,7 @@ from preprocess.sources.hypergraphs.negatives import NegativeSampler
 from preprocess.sources.hypergraphs.node_sets import NodeSets
 from preprocess.sources.hypergraphs.numbering import Hypergraph, number_nodes
 from preprocess.sources.hypergraphs.pairs import count_pairs
+from preprocess.sources.hypergraphs.splits import splits_by_time
 from preprocess.sources.overview import FIRST_ROWS, Column, Overview
 from preprocess.tables.text import read_bytes
 
@@ -33,11 +35,11 @@ class HypergraphSource(Source):
 
     @property
     def draws_split(self) -> bool:
-        return self.settings.split != "time" and not self.hypergraph.is_split_given
+        return self.hypergraph.is_split_drawn
 
     def describe(self) -> dict[str, Any]:
         # A model knows its training files by `content`, so that is what a new reading changes.
-        parts: list[Any] = ["revised"] * self.listing.is_revised
+        parts: list[Any] = ["revised"] * self.listing.is_revised + ["by time"] * self._is_resplit()
         with self._files() as (files, nodes):
             for file in files:  # In a folder, a file's name can determine its role.
                 parts.append(
@@ -52,6 +54,20 @@ class HypergraphSource(Source):
             "reader_version": READER_VERSION,
             "settings": self.settings.model_dump(exclude=_LOCATION_KEYS, exclude_defaults=True),
         }
+
+    def _is_resplit(self) -> bool:
+        """Whether release 0.1.0 split otherwise: its `auto` ignored times, and `time` cut ties."""
+        hyperedges = self.listing.hyperedges
+        if "time" not in hyperedges or not splits_by_time(hyperedges, self.settings):
+            return False
+        return self.settings.split == "auto" or bool(hyperedges["time"].duplicated().any())
+
+    def without_times(self) -> "HypergraphSource":
+        other, hyperedges = HypergraphSource(self.settings), self.listing.hyperedges
+        other.listing = replace(
+            self.listing, hyperedges=hyperedges.drop(columns="time", errors="ignore")
+        )
+        return other
 
     def summary(self) -> dict[str, Any]:
         return self.hypergraph.summary

@@ -3,11 +3,13 @@
 Shape letters: E hyperedges.
 """
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from preprocess.common.errors import UserError
-from preprocess.settings import DataSettings
+from preprocess.settings import DataSettings, no_folds
 from preprocess.shards.columns import Array
 from preprocess.splits import assign_fold, require_no_fold
 from preprocess.tables.split_names import standard_split_names
@@ -19,29 +21,59 @@ def gives_split(hyperedges: pd.DataFrame, settings: DataSettings) -> bool:
     return "split" in hyperedges and settings.split == "auto"
 
 
+def splits_by_time(hyperedges: pd.DataFrame, settings: DataSettings) -> bool:
+    """`auto` does if the times differ, and the data leave it a split to make."""
+    if settings.split != "auto" or "time" not in hyperedges:
+        return settings.split == "time"
+    given = {*given_splits(hyperedges)} if "split" in hyperedges else set()
+    has_times = len({*hyperedges["time"].dropna().astype(str)} - {""}) > 1
+    return has_times and not given >= _shares(settings).keys()
+
+
 def assign_splits(hyperedges: pd.DataFrame, keys: Array, settings: DataSettings) -> Array:
     """[E] Splits, or `LATE_DUPLICATE`. If the file has no test or valid, it is taken from train."""
     if is_given := gives_split(hyperedges, settings):
         require_no_fold(settings)
+    times = _times(hyperedges) if splits_by_time(hyperedges, settings) else None
+    if settings.fold and times is not None:
+        cause = "the hyperedges have times, and training would see the future"
+        raise UserError(no_folds(cause, "use --repeat, or set data.split=random"))
     if settings.fold:
         return assign_fold(pd.factorize(keys)[0].tolist(), settings)
     splits = given_splits(hyperedges) if is_given else np.full(len(keys), "train", object)
-    times = _times(hyperedges) if settings.split == "time" else None
-    for held, fraction in [("test", settings.test_share), ("valid", settings.valid_share)]:
-        if fraction and not (splits == held).any():
-            rows = np.flatnonzero(splits == "train")
-            if times is not None:
-                rows = rows[times[rows].argsort(kind="stable")]
-            # Numbered by first appearance, so that the split does not depend on node names.
-            distinct, found = pd.factorize(keys[rows])
-            if times is None:
-                distinct = np.random.RandomState(settings.seed).permutation(len(found))[distinct]
-            kept = max(1, len(found) - max(1, round(fraction * len(found))))
-            is_held = distinct >= kept
-            if times is not None and is_held.any():  # Training must not see the future.
-                splits[rows[times[rows] > times[rows[is_held]].min()]] = LATE_DUPLICATE
-            splits[rows[is_held]] = held
+    for held, share in _shares(settings).items():
+        if (splits == held).any():
+            continue
+        rows = np.flatnonzero(splits == "train")
+        # Numbered by first appearance, so that the split does not depend on node names.
+        distinct, found = pd.factorize(keys[rows])
+        kept = max(1, len(found) - max(1, round(share * len(found))))
+        if times is None or not len(rows):
+            is_held = np.random.RandomState(settings.seed).permutation(len(found))[distinct] >= kept
+        else:
+            first_times = pd.Series(times[rows]).groupby(distinct).min().to_numpy()
+            start = _start_of(held, first_times, kept)
+            splits[rows[times[rows] >= start]] = LATE_DUPLICATE  # Training must not see the future.
+            is_held = first_times[distinct] >= start
+        splits[rows[is_held]] = held
     return splits
+
+
+def _shares(settings: DataSettings) -> dict[str, float]:
+    shares = {"test": settings.test_share, "valid": settings.valid_share}
+    return {split: share for split, share in shares.items() if share}
+
+
+def _start_of(split: str, first_times: Array, kept: int) -> Any:
+    """The time before which nearest to `kept` hyperedges first appear. So no tie is cut."""
+    times, earlier = np.unique(np.sort(first_times), return_index=True)
+    first = 2 if split == "test" else 1  # Training and validation each need an earlier time.
+    if len(times) <= first:
+        raise UserError(
+            f"the hyperedges first appear at {len(times)} distinct time(s), too few to split by "
+            "time; give a column `split`, or set data.split=random"
+        )
+    return times[first + np.abs(earlier[first:] - kept).argmin()]
 
 
 def given_splits(hyperedges: pd.DataFrame) -> Array:
@@ -60,7 +92,8 @@ def _times(hyperedges: pd.DataFrame) -> Array:
     if times.isna().all():
         dates = pd.to_datetime(hyperedges["time"], format="ISO8601", errors="coerce", utc=True)
         times = dates.dt.tz_localize(None)
-    _refuse(hyperedges, times.isna(), "time", "all numbers, or all dates such as 2024-03-01")
+    wanted = "all numbers, or all dates such as 2024-03-01, or data.split=random to ignore times"
+    _refuse(hyperedges, times.isna(), "time", wanted)
     return times.to_numpy()
 
 

@@ -1,5 +1,6 @@
 """Benson's layout: a file of sizes, a file of members and a file of times, a number a line."""
 
+import re
 from itertools import permutations
 
 import numpy as np
@@ -29,6 +30,9 @@ def read_benson(files: list[File]) -> Listing:
     hyperedges = pd.DataFrame({"row": np.arange(len(sizes)) + 1})
     members = pd.DataFrame({"hyperedge": np.arange(len(sizes)).repeat(sizes), "name": names})
     times = [name for name, column in columns.items() if len(column) == len(sizes)]
+    times = [name for name in times if "time" in name.lower()] or [
+        name for name in times if not re.search("label|weight", name.lower())
+    ]
     if len(times) == 1:
         hyperedges["time"] = columns.pop(times[0])
     remarks = tuple(f"{name} was not read." for name in columns)

@@ -19,6 +19,7 @@ _SAMPLE_ROWS = 20_000
 _POSITIONS = re.compile(r"([1-9]\d{0,5})(\.\.(-?[1-9]\d{0,5})?)?")
 _NO_ID = re.compile(r"[-+]|[-+]?\d*[.,]?\d+([eE][-+]?\d+)?|\d+([-/.]\d+){2}.*|\d+:\d\d.*|")
 _UNIX_TIME = re.compile(r"1\d{9}(\d{3})?|[89]\d{8}")
+_DATE = re.compile(r"\d{4}([-/.]\d\d?){2}|(\d\d?[-/.]){2}\d{4}")
 _FRACTION = re.compile(r"-?\d*\.\d*[1-9]\d*")
 
 
@@ -62,10 +63,19 @@ def read_unnamed(file: File, lines: dict[int, Cells]) -> Listing:
     if is_typed:
         roles = [f"member{number + 1}" for number in range(max(map(len, rows)))]
         rows = [cells + ("",) * (len(roles) - len(cells)) for cells in rows]
-        return Listing.of_lists(f"typed tuples of {len(roles)}", lines, rows, roles)
+        return _timed(Listing.of_lists(f"typed tuples of {len(roles)}", lines, rows, roles), lines)
     guess = f"all but the last {unused}, as weights or times" if unused else "all"
-    listing = Listing.of_lists("one hyperedge a line", lines, rows)
+    listing = _timed(Listing.of_lists("one hyperedge a line", lines, rows), lines)
     return listing.noting(is_revised=unused or given, columns=guess)
+
+
+def _timed(listing: Listing, lines: dict[int, Cells]) -> Listing:
+    """The lines' last cells are their times, if they are dates or Unix times and no members."""
+    last = [cells[-1] if cells else "" for cells in lines.values()]
+    are_times = all(_UNIX_TIME.fullmatch(cell) or _DATE.match(cell) for cell in last)
+    if are_times and not listing.members["name"].isin(last).any():
+        return listing.with_columns(time=last)
+    return listing
 
 
 def require_members(file: File, members: pd.DataFrame, may_be_roles: bool) -> None:

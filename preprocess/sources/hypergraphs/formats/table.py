@@ -20,6 +20,8 @@ from preprocess.tables.open import open_table
 from preprocess.tables.split_names import flag_columns, splits_of_flags
 from preprocess.tables.text import format_of
 
+_TIME_COLUMN = re.compile(r"year|ts|datetime|created([ _]at)?|.*[ _](date|timestamp)|unix[ _]?time")
+
 
 def known_table(file: File) -> pd.DataFrame | None:
     """Parquet, or a table whose header has `node`, `members` or a name in `data.columns`."""
@@ -69,7 +71,10 @@ def read_hyperedges(file: File, frame: pd.DataFrame) -> Listing:
     if flags := flag_columns([] if "split" in frame else [*frame]):
         splits = splits_of_flags(frame[flags].to_dict("list"), lambda i: _where(file, frame, i))
         frame = frame.drop(columns=flags).assign(split=splits)
-    shared, used = frame.filter(["split", "time"]), _given_columns(file, frame)
+    shared, used = frame.filter(["split"]), _given_columns(file, frame)
+    times = [*frame.filter(["time"])] or [*filter(_TIME_COLUMN.fullmatch, frame)]
+    if len(times) == 1:
+        shared = shared.assign(time=frame[times[0]])
     if not used and {"edge", "node"} <= {*frame}:
         listing, used = _read_incidences(file, frame, shared), ["edge", "node", "type"]
     else:
@@ -77,8 +82,12 @@ def read_hyperedges(file: File, frame: pd.DataFrame) -> Listing:
             listing = columns.read_lists(file, f"the column {used[0]}", frame[used[0]].to_dict())
         else:
             listing, used = _read_member_columns(file, frame, used)
+        if {*times} & {*used} and file.settings.split != "time":  # a member, such as the hour
+            shared = shared.filter(["split"])
         listing = listing.with_columns(**{name: cells.to_numpy() for name, cells in shared.items()})
-    roles = {n: "members" if n in used else n if n in shared else "unused" for n in frame}
+    roles = dict.fromkeys(frame, "unused") | dict.fromkeys(shared.filter(["split"]), "split")
+    roles |= dict.fromkeys(times if "time" in shared else [], "time")
+    roles |= {name: "members" for name in used if name in frame}
     return replace(listing, columns=roles).noting(
         *(f"The column {name!r} is not used." for name in roles if roles[name] == "unused"),
         *(f"Row {row} is a comment or repeats the header." for row in skipped[:10]),
