@@ -10,6 +10,7 @@ model:
   heads: 2
   dropout: 0.0
 train:
+  score_copies: true  # as the paper does
   steps: 1000
   batch_size: 512
   min_batches: 16

@@ -18,6 +18,7 @@ model:
     scoring_dropout: 0.1
     reconstruction: 0.01
 train:
+  score_copies: true  # as the paper does
   epochs: 300
   batch_size: 96
   rate: 1.0e-3

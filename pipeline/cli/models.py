@@ -127,12 +127,12 @@ def register(
     It takes the name of the job that trained it, unless mlflow.model_name gives another.
     """
     workspace = load_workspace(overrides or [])
-    from pipeline.inference.references import open_model
+    from pipeline.inference.references import open_as_stored
     from pipeline.tracking import registry
     from pipeline.tracking.client import explaining_errors
     from pipeline.tracking.tracker import open_run
 
-    stored = open_model(model, workspace, trust_code)
+    stored = open_as_stored(model, workspace, trust_code)
     origin = stored.origin
     with explaining_errors(workspace):
         run_id = open_run(workspace, origin)

@@ -46,6 +46,13 @@ def task_of_source(source: str) -> str:
     return _TASK_OF_SOURCE.get(source, "molecules")
 
 
+def no_new_hyperedge(split: str) -> UserError:
+    return UserError(
+        f"{split} has only copies of hyperedges that training or validation has seen, so it has "
+        "none to score; give it new ones, or train with train.score_copies=true to score copies"
+    )
+
+
 class Recipe(Settings):
     """The training settings that change the result, and so belong to a run's identity."""
 
@@ -86,6 +93,8 @@ class TrainSettings(Recipe):
     compile: bool = False
     cuda_graphs: bool = False
     fused: bool = False
+    # The paper's protocol for hyperedges. It is in a run's name only if the data have copies.
+    score_copies: bool = False
     zero_stage: int = Field(default=1, ge=0, le=3)
     micro_batch_size: int = Field(default=256, ge=1)
     checkpoint_every: int = Field(default=1000, ge=1)
@@ -113,6 +122,7 @@ class MlflowSettings(Settings):
     tracking_uri: str | None = None
     experiment: str = Field(default="hot", min_length=1, max_length=200)
     model_name: ModelName | None = None
+    include_data: bool = False
     tags: dict[TagName, Annotated[str, Field(max_length=5000)]] = Field(default_factory=dict)
 
     @field_validator("tags")
@@ -192,6 +202,8 @@ class Job(Workspace):
             raise ValueError("model.kind=laplacian or lean, and train.compile, are for molecules")
         if self.task != "molecules" and model.init:
             raise ValueError("model.init is for molecules")
+        if not is_hyperedges and self.train.score_copies:
+            raise ValueError("train.score_copies is for the task hyperedges")
         if is_hyperedges and model.hyperedges.hide_batch and self.train.min_batches < 2:
             raise ValueError("model.hyperedges.hide_batch needs a train.min_batches of 2 or more")
         return self
@@ -230,6 +242,10 @@ class Job(Workspace):
     @property
     def is_repeated(self) -> bool:
         return bool(self.repeat or self.folds)
+
+    @property
+    def scores_new_hyperedges(self) -> bool:
+        return self.task == "hyperedges" and not self.train.score_copies
 
     @property
     def model_name(self) -> str:

@@ -14,17 +14,17 @@ from pipeline.driver.train import (
     run_report,
     say_how_to_view,
     train_run,
+    trained_model,
     with_retries,
 )
 from pipeline.executors import Executor
 from pipeline.runs.lock import driver_lock
 from pipeline.runs.run import Run, stored_token
 from pipeline.runs.stored_ensemble import ensemble_of
-from pipeline.runs.stored_model import StoredModel
 from pipeline.tracking import registry
 from pipeline.tracking.client import explaining_errors, open_client, require_server
 from pipeline.tracking.names import safe_key
-from pipeline.tracking.tracker import best_effort, ending_status, open_run
+from pipeline.tracking.tracker import best_effort, ending_status, leaves_data_in_storage, open_run
 from preprocess.common.storage import Location, fingerprint
 
 
@@ -105,10 +105,9 @@ def _register(
         for name, value in report[statistic].items():
             if value is not None:
                 client.log_metric(parent, safe_key(f"{statistic}/{name}"), value, step=len(runs))
-    if "held_out" in report:
+    if "held_out" in report and not leaves_data_in_storage(job):
         client.log_text(parent, (folder / HELD_OUT).read().decode(), HELD_OUT)
-    members = [StoredModel.read(run.model, job.code) for run in runs]
-    model = ensemble_of(members, origin)
+    model = ensemble_of([*map(trained_model, runs)], origin)
     uri = registry.register(job, model, job.model_name, parent, report["mean"])
     client.set_terminated(parent)
     return uri

@@ -12,11 +12,13 @@ from pipeline.driver.preprocessing import Preprocessing, shard_report
 from pipeline.driver.stored_shards import (
     require_features_of_parent,
     stopped_run_on_other_shards,
+    stopped_runs,
     stored_shards,
 )
 from pipeline.executors import Executor
 from pipeline.runs.run import Parent, Run
 from pipeline.tracking.store import creating_database
+from preprocess.build import ShardBuild
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
 from preprocess.common.user_code import is_user_class, user_class
@@ -63,6 +65,8 @@ def prepare_runs(
     if find_spec("deepspeed") is None:
         raise UserError("training needs DeepSpeed, which this project installs on Linux only")
     stage, parent = _check_job(job, console, executor, may_write=preprocess, for_training=True)
+    if job.task == "hyperedges" and not job.is_repeated:
+        _resume_hyperedges_of_first_release(stage)
     with creating_database(job):
         members = member_jobs(stage.job, bool(stage.stored))
         runs = [Run(each, stage.storage, *stage.shards(each.data), parent) for each in members]
@@ -72,6 +76,27 @@ def prepare_runs(
 
         import pipeline.tracking.client  # noqa: F401
     return runs, stage.mlflow_answered
+
+
+def _resume_hyperedges_of_first_release(stage: Preprocessing) -> None:
+    """Release 0.1.0 scored copies and ignored times. A run that it began ends in the same way."""
+    from preprocess.sources.hypergraphs.source import HypergraphSource
+
+    def is_same_data(run: Run) -> bool:
+        if stage.stored:
+            return stage.stored[1].fingerprint == run.manifest.fingerprint
+        timeless = HypergraphSource(job.data).without_times()
+        return ShardBuild(timeless, stage.storage).fingerprint == run.manifest.fingerprint
+
+    train = stage.job.train.model_copy(update={"score_copies": True})
+    job = stage.job.model_copy(update={"train": train})
+    for run in stopped_runs(job, stage.storage) if job.data.source == "hypergraph" else []:
+        if "new_hyperedges" not in run.manifest.summary and is_same_data(run):  # a later key
+            stage.job, stage.stored = job, (run.shards, run.manifest)
+            stage.console.say(
+                f"Run {run.name} was stopped in release 0.1.0, and resumes with that release's "
+                "split. Its metrics count every copy of a hyperedge, apart from `new_auc` and such."
+            )
 
 
 def _say_how_to_resume(stopped: Run | None, console: Console) -> None:

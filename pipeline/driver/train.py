@@ -3,7 +3,8 @@
 import shlex
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pipeline.config.job import Job
 from pipeline.console import Console
@@ -12,9 +13,12 @@ from pipeline.runs.lock import Lock, driver_lock
 from pipeline.runs.run import Run
 from pipeline.tracking import registry
 from pipeline.tracking.client import explaining_errors, is_outage, require_server
-from pipeline.tracking.tracker import Tracker, ending_status
+from pipeline.tracking.tracker import Tracker, ending_status, leaves_data_in_storage
 from preprocess.common.errors import without_credentials
 from preprocess.common.retry import OUTAGE_SECONDS, retry_through_outage
+
+if TYPE_CHECKING:
+    from pipeline.runs.stored_model import StoredModel
 
 T = TypeVar("T")
 
@@ -71,11 +75,15 @@ def with_retries(console: Console, call: Callable[..., T], *arguments: Any) -> T
     return retry_through_outage(is_outage, lambda: call(*arguments), lambda _: console.say(message))
 
 
-def register_run(run: Run, tracker: Tracker, result: Any) -> str:
+def trained_model(run: Run) -> "StoredModel":
     from pipeline.runs.stored_model import StoredModel
 
+    return replace(StoredModel.read(run.model, run.job.code), shards=run.shards)
+
+
+def register_run(run: Run, tracker: Tracker, result: Any) -> str:
     tracker.finish(result)
-    model = StoredModel.read(run.model, run.job.code)
+    model = trained_model(run)
     uri = registry.register(run.job, model, run.job.model_name, tracker.run_id, result["metrics"])
     tracker.end("FINISHED")
     return uri
@@ -90,6 +98,8 @@ def predict_examples(job: Job, uri: str) -> list[dict[str, Any]]:
 
 
 def say_how_to_view(job: Job, console: Console) -> None:
+    if leaves_data_in_storage(job):
+        console.say("The registered model reads its training data from its shards, so keep those.")
     if (uri := without_credentials(job.tracking_uri)).startswith("http"):
         console.say(f"To see the run, open {uri}")
         return

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from pipeline.runs.model_data import with_data
 from pipeline.runs.stored_ensemble import ONE_MEMBER, Stored, members_of, read_stored
 from pipeline.runs.stored_model import StoredModel
 from pipeline.tasks.ensemble import ensemble_prediction, output_columns
@@ -28,7 +29,7 @@ class Predictor:
     def __init__(
         self, *stored: Stored, embeddings: bool = False, smiles: str | None = None
     ) -> None:
-        models = members_of(stored)
+        models = [*map(with_data, members_of(stored))]
         self._rebuild = partial(Predictor, *models, embeddings=embeddings, smiles=smiles)
         first, self._smiles = models[0], smiles
         if smiles and first.task_name != "molecules":

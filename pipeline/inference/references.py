@@ -1,24 +1,40 @@
 """Opens what a user calls MODEL. No code from a model runs unless it is trusted."""
 
+import re
 import sys
+from dataclasses import replace
 
 from pipeline.config.job import Workspace
 from pipeline.runs.checkpoints import Checkpoints
-from pipeline.runs.stored_ensemble import ENSEMBLE, Stored, read_stored
+from pipeline.runs.model_data import with_data
+from pipeline.runs.stored_ensemble import ENSEMBLE, Stored, map_members, read_stored
 from pipeline.runs.stored_model import DESCRIPTION, StoredModel, Trust
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
 
+_RUN_IN_STORAGE = re.compile(r"/(searches/[0-9a-f]{16}/)?runs/[0-9a-f]{16}[^?]*")
+
 
 def open_model(reference: str, workspace: Workspace, trust: Trust = None) -> Stored:
     """A registry URI, a pulled folder, a checkpoint or a run's folder, which gives its best."""
+    stored = open_as_stored(reference, workspace, trust)
+    return map_members(lambda model: with_data(model, workspace.storage_uri), stored)
+
+
+def open_as_stored(reference: str, workspace: Workspace, trust: Trust = None) -> Stored:
+    """Reads no shards, so a registered model may lack its data."""
     if reference.startswith("models:"):
         from pipeline.tracking import registry
         from pipeline.tracking.client import explaining_errors
 
         with explaining_errors(workspace), registry.fetched(workspace, reference) as copy:
             return _read_folder(Location.of(copy), reference, trust)
-    return _read_folder(Location.of(reference), reference, trust)
+    stored = _read_folder(folder := Location.of(reference), reference, trust)
+    if isinstance(stored, StoredModel) and not stored.shards and "shards" in stored.origin:
+        # A run's model has its shards in the same storage.
+        beside, found = _RUN_IN_STORAGE.subn(f"/shards/{stored.origin['shards']}", str(folder))
+        return replace(stored, shards=Location.of(beside) if found else None)
+    return stored
 
 
 def exact_reference(reference: str, workspace: Workspace) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from pipeline.config.job import Job
+from pipeline.config.job import Job, no_new_hyperedge
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location, fingerprint
 from preprocess.shards.format import MANIFEST, ShardManifest
@@ -50,10 +50,17 @@ class Run:
 
     def __post_init__(self) -> None:
         require_trainable(self.manifest)
+        for split, count in self.manifest.summary.get("new_hyperedges", {}).items():
+            if self.job.scores_new_hyperedges and self.manifest.rows.get(split) and not count:
+                raise no_new_hyperedge(f"the split {split!r}")
 
     @cached_property
     def name(self) -> str:
         identity = self.job.identity(self.manifest.rows["train"])
+        # Without copies both protocols give one result, and the run keeps the name of 0.1.0.
+        has_copies = self.manifest.summary.get("counts", {}).get("repeated_hyperedges")
+        if has_copies and self.job.scores_new_hyperedges:
+            identity["score_copies"] = False
         return fingerprint([self.manifest.fingerprint, identity])
 
     @property

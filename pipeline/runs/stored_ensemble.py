@@ -1,7 +1,7 @@
 """A stored ensemble: a folder for each member, and JSON that lists their checksums. No pickle."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.runs.stored_model import DESCRIPTION, StoredModel, Trust, read_intact
@@ -70,6 +70,12 @@ def members_of(models: Iterable[Stored]) -> list[StoredModel]:
     """The plain models, with each ensemble replaced by its members."""
     groups = (model.members if isinstance(model, StoredEnsemble) else [model] for model in models)
     return [member for group in groups for member in group]
+
+
+def map_members(function: Callable[[StoredModel], StoredModel], model: Stored) -> Stored:
+    if isinstance(model, StoredEnsemble):
+        return replace(model, members=tuple(map(function, model.members)))
+    return function(model)
 
 
 def read_stored(folder: Location, trust: Trust = None) -> Stored:

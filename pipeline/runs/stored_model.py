@@ -14,7 +14,7 @@ from preprocess.common.errors import UserError, require_known_version
 from preprocess.common.storage import Location, checksum
 from preprocess.common.user_code import UserCode
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of a model that leaves its data in its shards. Any other has version 1.
 DESCRIPTION, WEIGHTS, CODE = "model.json", "weights.safetensors", "code"
 # Which user code in a model may run: any if True, or exactly this.
 Trust = bool | UserCode | None
@@ -27,6 +27,8 @@ class StoredModel:
     weights: dict[str, Tensor]
     origin: dict[str, Any]  # the job, run, step and shards that it came from
     code: UserCode | None = None
+    shards: Location | None = None  # where its shards were last found
+    lacks_data: bool = False  # If so, `model_data.with_data` must complete it before `build`.
 
     def weights_checksum(self) -> str:
         return checksum(self._encoded())
@@ -37,10 +39,11 @@ class StoredModel:
     def files(self) -> dict[str, bytes]:
         weights = self._encoded()
         description = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if self.lacks_data else 1,
             "task": self.task_name,
             "spec": self.task.spec,
             "origin": self.origin,
+            **({"shard_folder": str(self.shards)} if self.lacks_data else {}),
             "weights_sha256": checksum(weights),
         }
         sources = (
@@ -69,10 +72,20 @@ class StoredModel:
                     "trust it, let it run with --trust-code, or in Python with trust_code=True"
                 )
             name, spec, origin = (description[key] for key in ("task", "spec", "origin"))
-            return _restored(name, spec, load(weights), origin, code)
+            shards = description.get("shard_folder")
+            return _restored(
+                name,
+                spec,
+                load(weights),
+                origin,
+                code,
+                shards and Location.of(shards),
+                bool(shards),
+            )
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
-        return _restored, (self.task_name, self.task.spec, self.weights, self.origin, self.code)
+        stored = self.task_name, self.task.spec, self.weights, self.origin, self.code
+        return _restored, (*stored, self.shards, self.lacks_data)
 
     def build(self) -> nn.Module:
         """In evaluation mode, on the CPU."""
@@ -106,11 +119,17 @@ def read_intact(file: Location, expected: str) -> bytes:
 
 
 def _restored(
-    name: str, spec: Any, weights: dict[str, Tensor], origin: dict[str, Any], code: UserCode | None
+    name: str,
+    spec: Any,
+    weights: dict[str, Tensor],
+    origin: dict[str, Any],
+    code: UserCode | None,
+    shards: Location | None,
+    lacks_data: bool,
 ) -> StoredModel:
     if code:
         code.trust()
-    return StoredModel(name, task_class(name)(spec), weights, origin, code)
+    return StoredModel(name, task_class(name)(spec), weights, origin, code, shards, lacks_data)
 
 
 @contextmanager

@@ -84,8 +84,10 @@ class Task(ABC, Generic[B]):
     # The keys of `outputs` that an ensemble averages: as they are, and as probabilities.
     averaged_outputs: Sequence[str] = ()
     logit_outputs: Sequence[str] = ()
-    # The shard columns that recognise a row of the training data. None means all of them.
-    row_identity: ClassVar[tuple[str, ...] | None] = None
+    # What `start` copies from the shards, and a registered model leaves there: the prefixes of
+    # those buffers' names, and the keys of the spec.
+    data_buffers: ClassVar[tuple[str, ...]] = ()
+    data_keys: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec = spec
@@ -134,6 +136,10 @@ class Task(ABC, Generic[B]):
     @abstractmethod
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         """The metrics of a whole split. There are none if it has no labels."""
+
+    def metric_to_compare(self, other: Self) -> str:
+        """The key of `metrics` by which this model may take the other's alias."""
+        return self.selection_metric
 
     def finish(self, model: Any, validation: Outputs) -> None:
         """Calibrates the best weights. What it puts in buffers or in the spec is stored."""

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 # What prediction imports for every task. MLflow adds itself.
 REQUIREMENTS = ["numpy", "pandas", "pyarrow", "pydantic", "safetensors", "torch"]
-METRIC_TAG, WEIGHTS_TAG = "metrics.", "weights_sha256"
+METRIC_TAG, WEIGHTS_TAG, SHARDS_TAG = "metrics.", "weights_sha256", "shard_folders"
 _CODE_ROOT = Path(__file__).parents[2]
 # A registered model carries the code that predicts, so that serving needs no install of ours.
 _CARRIED_FOLDERS = [
@@ -47,12 +47,19 @@ def register(
     workspace: Workspace, model: "Stored", name: str, run_id: str, metrics: dict[str, float]
 ) -> str:
     """The URI of this run's version that holds these weights, which is added if need be."""
+    from pipeline.runs.model_data import with_data, without_data
+    from pipeline.runs.stored_ensemble import map_members, members_of
+
+    convert = with_data if workspace.mlflow.include_data else without_data
+    model = map_members(lambda member: convert(member, workspace.storage_uri), model)
     client = open_client(workspace, create=True)
     # The step would not do: a task may change the best checkpoint's weights when it finishes.
-    checksum = model.weights_checksum()
+    content = {WEIGHTS_TAG: model.weights_checksum()}
+    if folders := sorted({str(m.shards) for m in members_of([model]) if m.lacks_data}):
+        content[SHARDS_TAG] = safe_value(" ".join(folders))
     metric_tags = {safe_key(METRIC_TAG + key): str(value) for key, value in metrics.items()}
     for version in client.search_model_versions(f"run_id = '{run_id}'"):
-        if version.name == name and version.tags.get(WEIGHTS_TAG) == checksum:
+        if version.name == name and content.items() <= version.tags.items():
             for key, value in metric_tags.items():  # A checkpoint is registered without them.
                 client.set_model_version_tag(name, version.version, key, value)
             return version_uri(version)
@@ -60,7 +67,7 @@ def register(
     with ignoring_existing():
         client.create_registered_model(name)
     tags = {key: safe_value(value) for key, value in model.origin.items() if key != "token"}
-    tags |= metric_tags | {WEIGHTS_TAG: checksum}
+    tags |= metric_tags | content
     with using_global_uris(workspace):
         version = client.create_model_version(
             name, logged.model_uri, run_id, tags=tags, model_id=logged.model_id

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from pipeline.config.job import Recipe, Workspace
+from pipeline.config.job import Job, Recipe, Workspace
 from pipeline.errors import Interrupted
 from pipeline.runs.metric_log import Record, read_pages
 from pipeline.runs.run import Run
@@ -51,6 +51,13 @@ def _experiment(workspace: Workspace) -> str:
             client.create_experiment(name, local_artifacts(workspace))
     experiment: Any = client.get_experiment_by_name(name)
     return str(experiment.experiment_id)
+
+
+def leaves_data_in_storage(job: Job) -> bool:
+    """If the registered model does, the tables of predictions stay too, as they name the data."""
+    from pipeline.tasks import task_class
+
+    return bool(task_class(job.task).data_buffers) and not job.mlflow.include_data
 
 
 def best_effort(action: Callable[[], None]) -> None:
@@ -155,7 +162,8 @@ class Tracker:
         self._send([Record(step=result["step"], time_ms=result["time_ms"], metrics=metrics)])
         with TemporaryDirectory() as folder:
             for file in self._run.artifacts.children():
-                Path(folder, file.name).write_bytes(file.read())
+                if not (file.name.endswith(".csv") and leaves_data_in_storage(self._run.job)):
+                    Path(folder, file.name).write_bytes(file.read())
             self._client.log_artifacts(self.run_id, folder)
         self._has_finished = True
 

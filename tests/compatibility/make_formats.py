@@ -1,9 +1,9 @@
 """Stores shards, a checkpoint and a model of each task, with their answers, in today's formats.
 
-    python -m tests.compatibility.make_formats tests/formats/v2
+    python -m tests.compatibility.make_formats tests/formats/v2 [NAME]...
 
 Run it once for each new format version, and later only for a new kind of model, since it keeps the
-samples that exist. The data are made up.
+samples that exist. Name the kinds that the version changes. The data are made up.
 """
 
 import json
@@ -18,7 +18,7 @@ import numpy as np
 from pipeline.inference.evaluation import evaluate
 from pipeline.inference.predictor import Predictor
 from pipeline.runs.checkpoints import Checkpoints, Progress
-from pipeline.runs.stored_model import StoredModel
+from pipeline.runs.model_data import without_data
 from pipeline.training.optimizers import LEAST_SIDE
 from pipeline.training.worker import new_model
 from preprocess.common.storage import Location
@@ -85,12 +85,13 @@ def cases(scratch):
 def store(run, request, folder):
     model, snapshot = trained(run), train_plainly(run)[2].checkpoints[STEPS]
     shutil.copytree(run.shards.path, folder / "shards", ignore=shutil.ignore_patterns("rec*", ".*"))
-    model.write(Location.of(folder / "model"))
+    registered = without_data(model, run.job.storage_uri)
+    replace(registered, shards=Location.of("/gone")).write(Location.of(folder / "model"))
     last = replace(model, task=new_model(run)[0], weights=snapshot.weights)
     Checkpoints(Location.of(folder / "checkpoints")).write(Progress(STEPS), last, snapshot, {})
     expected = {
         "request": request,
-        "model": Predictor(StoredModel.read(Location.of(folder / "model"))).predict_rows(request),
+        "model": Predictor(model).predict_rows(request),
         "checkpoint": Predictor(last).predict_rows(request),
         "metrics": evaluate([model], None, "valid", run.job, QUIET)["metrics"],
     }
@@ -101,5 +102,5 @@ if __name__ == "__main__":
     (destination := Path(sys.argv[1]).absolute()).mkdir(exist_ok=True)
     with TemporaryDirectory() as scratch:
         for name, run, request in cases(Path(scratch)):
-            if not (destination / name).exists():
+            if name in (sys.argv[2:] or [name]) and not (destination / name).exists():
                 store(run, request, destination / name)

@@ -54,14 +54,16 @@ def test_every_version_has_a_sample(pattern):
 
 @each_stored
 @pytest.mark.parametrize(("kind", "pattern"), [("model", "model"), ("checkpoint", "checkpoints/*")])
-def test_it_predicts_the_same(folder, kind, pattern):
+def test_it_predicts_the_same(folder, kind, pattern, monkeypatch):
+    monkeypatch.setenv("HOT_SHARDS", str(folder / "shards"))
     model, then = open_model(str(*folder.glob(pattern)), Workspace()), expected(folder)
     now = Predictor(model).predict_rows(then["request"])
     assert now and without_probabilities(now) == about(then[kind])
 
 
 @each_stored
-def test_the_shards_score_the_same(folder):
+def test_the_shards_score_the_same(folder, monkeypatch):
+    monkeypatch.setenv("HOT_SHARDS", str(folder / "shards"))
     model, then = open_model(str(folder / "model"), Workspace()), expected(folder)["metrics"]
     now = evaluate([model], str(folder / "shards"), "valid", Workspace(), QUIET)["metrics"]
     manifest = shards.ShardManifest.read(place := Location.of(folder / "shards"))
@@ -70,7 +72,8 @@ def test_the_shards_score_the_same(folder):
 
 
 @each_stored
-def test_the_checkpoint_has_the_optimizers_state_for_each_parameter(folder):
+def test_the_checkpoint_has_the_optimizers_state_for_each_parameter(folder, monkeypatch):
+    monkeypatch.setenv("HOT_SHARDS", str(folder / "shards"))
     step = newest(folder).step
     state = checkpoints.Checkpoints(Location.of(folder / "checkpoints")).read(step).optimizer
     assert state["step"] == step

@@ -214,7 +214,7 @@ def test_hyperedges_are_scored_against_the_same_negatives(tmp_path, monkeypatch)
     found = Predictor(*models).predict_frame(pd.DataFrame(rows))["prediction"].dropna()
     np.testing.assert_allclose(found, ((each[0] + each[1]) / 2).dropna(), 1e-5)
     seen, measure = [], reports.metrics
-    monkeypatch.setattr(reports, "metrics", lambda out: seen.append(out) or measure(out))
+    monkeypatch.setattr(reports, "metrics", lambda *a: seen.append(a[0]) or measure(*a))
     assert 0 < metrics(models, run, new)["test_auc"] <= 1
     np.testing.assert_allclose(torch.tensor(seen[0]["model"][:, 0]).sigmoid(), found, 1e-4)
 

@@ -8,9 +8,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.metrics import average_precision_score, roc_auc_score
 from torch.testing import assert_close
 
 from pipeline.config.job import Workspace
+from pipeline.config.load import load_job
+from pipeline.driver import preprocessing
 from pipeline.driver.preprocessing import shard_report
 from pipeline.inference import evaluation, file_prediction
 from pipeline.inference.predictor import Predictor
@@ -18,14 +21,16 @@ from pipeline.tasks import Step
 from pipeline.tasks.hyperedges.graph import TrainingGraph
 from pipeline.training.worker import new_model
 from preprocess.common.errors import UserError
+from preprocess.sources import open_source
 from preprocess.sources.hypergraphs.held_out import stored_negatives
 from preprocess.sources.hypergraphs.node_sets import NodeSets
-from tests.support import QUIET
+from tests.support import QUIET, run_of
 from tests.support.hypergraphs import clustered, hypergraph_run, write_lines
-from tests.support.plain import train_plainly, trained
+from tests.support.plain import scored, train_plainly, trained
 from tests.support.tolerance import FORWARD, within_rounding
 
 HYPEREDGES = clustered()
+COPIES = ["train.score_copies=true"]
 PAPER = [
     f"model.hyperedges.{setting}"
     for setting in (
@@ -85,6 +90,81 @@ def test_sizes_2_3_and_4_train_and_are_reported_beside_the_baselines(run, model)
         for metric in ("auc", "aupr")
     }
     assert evaluate(run, model, run.job.data.path)["metrics"] == within_rounding(metrics)
+
+
+def test_the_headline_counts_each_new_hyperedge_once_unless_it_follows_the_paper(tmp_path):
+    write_lines(tmp_path / "data/train.txt", HYPEREDGES[:100])
+    for split, new in [("valid", HYPEREDGES[100:110]), ("test", HYPEREDGES[110:120])]:
+        write_lines(tmp_path / f"data/{split}.txt", [*new, *new[:1] * 5, *HYPEREDGES[:20]])
+    runs = [hypergraph_run(tmp_path / "data", tmp_path, "train.steps=2", *s) for s in ([], COPIES)]
+    assert runs[0].name != runs[1].name
+    for run, rows in zip(runs, [10, 35], strict=True):
+        task, model = new_model(run)
+        for split in ("valid", "test"):
+            metrics = task.metrics(outputs := scored(run, task, model.eval(), split))
+            for prefix, name in [("", "model"), ("pair_counts_", "pair_counts")]:
+                labels, scores = np.tile(np.arange(6) == 0, rows), outputs[name][:rows].ravel()
+                assert metrics[f"{prefix}auc"] == roc_auc_score(labels, scores)
+                assert metrics[f"{prefix}aupr"] == average_precision_score(labels, scores)
+    new, paper = (new_model(run)[0] for run in runs)
+    assert (paper.metric_to_compare(paper), new.metric_to_compare(paper)) == ("aupr", "new_aupr")
+
+
+def test_only_the_papers_jobs_score_copies():
+    jobs = ["hypergraph", "hypergraph-paper", "gps", "movielens", "drug"]
+    assert [load_job(name).train.score_copies for name in jobs] == [False, *[True] * 4]
+
+
+def test_a_split_without_a_new_hyperedge_is_refused(run, model, tmp_path):
+    write_lines(tmp_path / "data/train.txt", HYPEREDGES[:60])
+    seen = write_lines(tmp_path / "data/test.txt", HYPEREDGES[:10])
+    with pytest.raises(UserError, match=r"'test' has only copies.*train\.score_copies=true"):
+        hypergraph_run(tmp_path / "data", tmp_path)
+    assert hypergraph_run(tmp_path / "data", tmp_path, *COPIES).manifest.rows["test"] == 10
+    with pytest.raises(UserError, match=r"only copies|trained on"):
+        evaluate(run, model, seen)
+
+
+def test_a_run_of_the_first_release_resumes_with_its_split_and_its_metrics(tmp_path, monkeypatch):
+    pd.DataFrame({"members": HYPEREDGES[:40] * 2, "time": range(80)}).to_csv(file := tmp_path / "a")
+    with monkeypatch.context() as first_release:
+        first_release.setattr(
+            preprocessing, "open_source", lambda d: open_source(d).without_times()
+        )
+        stopped = hypergraph_run(file, tmp_path, *COPIES)
+    (stopped.checkpoints / "step-000000001" / "manifest.json").write(b"")
+    assert hypergraph_run(file, tmp_path).name != stopped.name
+    del stopped.manifest.summary["new_hyperedges"]
+    (stopped.shards / "manifest.json").write_json(stopped.manifest.model_dump())
+    for data in (file, stopped.shards):
+        resumed = hypergraph_run(data, tmp_path)
+        assert resumed.name == stopped.name and resumed.job.train.score_copies
+    stopped.result_file.write(b"")
+    assert hypergraph_run(file, tmp_path).name != stopped.name
+
+
+def test_a_model_that_ignored_times_is_evaluated_on_the_split_that_it_had(tmp_path):
+    pd.DataFrame({"members": HYPEREDGES, "time": range(200)}).to_csv(file := tmp_path / "data")
+    run = hypergraph_run(file, tmp_path, "train.steps=1", "data.split=random")
+    model = trained(run)
+    expected = evaluate(run, model)["metrics"]
+    del model.task.spec["data"]["settings"]["split"]  # as `auto` of release 0.1.0
+    assert evaluate(run, model, file)["metrics"] == within_rounding(expected)
+    with pytest.raises(UserError, match="number their nodes otherwise"):
+        evaluate(run, model, hypergraph_run(file, tmp_path).shards)
+
+
+def test_random_hyperedges_score_at_chance(tmp_path):
+    """Few pairs ever meet, and there are copies, so that a test hyperedge in the counts shows."""
+    random = np.random.RandomState(0)
+    drawn = [random.permutation(200)[: random.randint(2, 5)].tolist() for _ in range(1200)]
+    file = write_lines(tmp_path / "data", drawn + drawn[:600])
+    short = ["train.steps=40", "train.validate_every=20", "model.width=16"]
+    run = run_of(load_job("hypergraph", [f"data.path={file}", f"workdir={tmp_path}", *short]))
+    metrics = evaluate(run, trained(run))["metrics"]
+    for scorer in ("", "pair_counts_", "shared_neighbours_"):
+        assert metrics[f"test_{scorer}auc"] == pytest.approx(0.5, abs=0.06)  # 3 standard errors
+        assert metrics[f"test_{scorer}aupr"] == pytest.approx(1 / 6, abs=0.04)
 
 
 def test_a_node_seen_only_in_the_test_split_is_scored_and_counted(run, model, tmp_path):
@@ -224,7 +304,8 @@ def test_typed_candidates_by_column_name_or_in_order(typed, tmp_path):
 def test_other_hyperedges_are_evaluated_by_name(run, model, tmp_path):
     file = write_lines(tmp_path / "more", [*clustered(40, seed=1), [0, "nobody"]])
     report = evaluate(run, model, file)
-    assert (report["rows"], report["rejected"]) == ({"test": 40}, 1)
+    seen = len({*map(frozenset, clustered(40, seed=1))} & {*map(frozenset, HYPEREDGES[:160])})
+    assert (report["rows"], report["seen"], report["rejected"]) == ({"test": 40 - seen}, seen, 1)
     assert report["metrics"]["test_auc"] > 0.85
     with pytest.raises(UserError, match="number their nodes otherwise"):
         evaluate(run, model, hypergraph_run(file, tmp_path).shards)

@@ -1,6 +1,7 @@
 """`mlflow models serve`, for a registered model of each task."""
 
 import json
+import shutil
 from contextlib import contextmanager
 
 import pytest
@@ -10,6 +11,8 @@ from pipeline.config.job import Workspace
 from pipeline.inference.references import open_model
 from pipeline.tracking import registry
 from pipeline.tracking.tracker import open_run
+from preprocess.common.storage import Location
+from preprocess.shards.format import ShardManifest
 from tests.compatibility.test_ensemble_format import SAMPLES
 from tests.compatibility.test_formats import STORED, about, expected, without_probabilities
 from tests.support import with_database
@@ -30,6 +33,9 @@ BAD_ROWS = {
 def served(folder, workdir):
     """Gives a function that posts rows."""
     places, port = Workspace(workdir=str(with_database(workdir))), free_port()
+    if (folder / "shards").is_dir():  # The server finds them where registration did.
+        fingerprint = ShardManifest.read(Location.of(folder / "shards")).fingerprint
+        shutil.copytree(folder / "shards", workdir / "shards" / fingerprint)
     model = open_model(str(folder / "model"), places)
     uri = registry.register(places, model, "m", open_run(places, model.origin), {})
     command = [PROGRAMS / "mlflow", "models", "serve", "-m", uri, "--env-manager", "local"]

@@ -20,17 +20,28 @@ from preprocess.sources.hypergraphs.source import HypergraphSource, numbered_row
 from preprocess.sources.hypergraphs.splits import given_splits
 
 
+def source_like_training(path: str, trained: dict[str, Any]) -> HypergraphSource:
+    """A model of release 0.1.0 knows its files by a fingerprint in which times play no part."""
+    source = HypergraphSource(DataSettings(source="hypergraph", path=path, **trained["settings"]))
+    if source.describe()["content"] == trained["content"]:
+        return source
+    timeless = source.without_times()
+    return timeless if timeless.describe()["content"] == trained["content"] else source
+
+
 def read_labelled(
     path: str, split: str, spec: dict[str, Any], stored: StoredGraph
 ) -> Iterator[Converted]:
     """Splits the training files as training did. Other files give their own split, or every row."""
     trained = spec["data"]
-    settings = DataSettings(source="hypergraph", path=path, **trained["settings"])
-    source = HypergraphSource(settings)
+    source = source_like_training(path, trained)
+    settings = source.settings
     if source.describe()["content"] != trained["content"]:
         remark = None if "split" in source.listing.hyperedges else ALL_ROWS_SCORED.format(path)
         yield replace(_by_name(source.listing, split, spec, stored, settings.seed), remark=remark)
         return
+    if settings.split == "time" and "time" not in source.listing.hyperedges:
+        raise UserError(f"{path} is now split otherwise at equal times; evaluate on its shards")
     if trained["node_table"]:
         raise UserError(f"{path} was split together with data.nodes; evaluate on its shards")
     if split not in SPLITS or not len(source.hypergraph.sets[split]):

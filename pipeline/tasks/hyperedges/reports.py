@@ -10,19 +10,20 @@ import pyarrow as pa
 from pyarrow import csv
 from scipy.special import expit
 
+from pipeline.config.job import no_new_hyperedge
 from pipeline.tasks import Outputs
 from preprocess.shards.columns import Array
 from preprocess.sources.hypergraphs.names import join_members
 from preprocess.sources.hypergraphs.pairs import BASELINES
 
 
-def metrics(outputs: Outputs) -> dict[str, float]:
-    """`new_*` are over the hyperedges that no earlier split holds, each once."""
+def metrics(outputs: Outputs, score_copies: bool) -> dict[str, float]:
+    """`new_*` are over the hyperedges that no earlier split holds, each once. So are the others,
+    unless they `score_copies`."""
     from sklearn.metrics import average_precision_score, roc_auc_score
 
-    is_new = outputs["is_new"].astype(bool)
     found = {}
-    for rows, chosen in [("", np.ones_like(is_new)), ("new_", is_new)]:
+    for rows, chosen in [("", _scored(outputs, score_copies)), ("new_", outputs["is_new"] > 0)]:
         for scorer, name in [("", "model"), *((f"{name}_", name) for name in BASELINES)]:
             if chosen.any():
                 labels, scores = _flatten(outputs[name][chosen])
@@ -45,18 +46,26 @@ def write_predictions(names: list[str], outputs: Outputs, file: Path) -> None:
     csv.write_csv(pa.table(table), file)
 
 
-def plot_curves(split: str, outputs: Outputs, file: Path) -> None:
+def plot_curves(split: str, outputs: Outputs, score_copies: bool, file: Path) -> None:
     from matplotlib.figure import Figure
     from sklearn.metrics import precision_recall_curve
 
+    chosen = _scored(outputs, score_copies)
     figure = Figure(figsize=(5, 4.5), layout="constrained")
     axes = figure.add_subplot(xlabel="recall", ylabel="precision")
     for name in ["model", *BASELINES]:
-        precision, recall, _ = precision_recall_curve(*_flatten(outputs[name]))
+        precision, recall, _ = precision_recall_curve(*_flatten(outputs[name][chosen]))
         axes.step(recall, precision, where="post", label=name.replace("_", " "))
-    axes.set_title(f"{split}, {len(outputs['model']):,} hyperedges")
+    axes.set_title(f"{split}, {chosen.sum():,} hyperedges")
     axes.legend(loc="lower left")
     figure.savefig(file, dpi=130)
+
+
+def _scored(outputs: Outputs, score_copies: bool) -> Array:
+    """[R] Whether each row counts."""
+    if not (chosen := (outputs["is_new"] > 0) | score_copies).any():
+        raise no_new_hyperedge("the split")
+    return np.asarray(chosen)
 
 
 def _flatten(scores: Array) -> tuple[Array, Array]:

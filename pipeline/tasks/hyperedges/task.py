@@ -21,10 +21,9 @@ from pipeline.tasks.hyperedges.candidates import NodeLookup
 from pipeline.tasks.hyperedges.model import HyperedgeModel
 from pipeline.tasks.hyperedges.stored import GraphSizes
 from preprocess.common.errors import UserError
-from preprocess.settings import DataSettings
 from preprocess.shards.columns import column_matrix
 from preprocess.shards.format import NODES, ShardManifest
-from preprocess.sources import Converted, Source, open_source
+from preprocess.sources import Converted, Source
 from preprocess.sources.hypergraphs.held_out import CANDIDATES, stored_negatives
 from preprocess.sources.hypergraphs.negatives import NEGATIVES, NegativeSampler, with_negatives
 from preprocess.sources.hypergraphs.node_sets import NodeSets
@@ -37,12 +36,14 @@ class HyperedgePrediction(Task[CandidateBatch]):
     row_name = "hyperedges"
     requirements = ("scipy",)
     logit_outputs = ("model",)
-    row_identity = ()  # Each model numbers the nodes in its own way.
+    data_buffers = ("stored.",)
+    data_keys = ("names", "aliases")
 
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
         self.config = ModelSettings(**spec["architecture"])
         self.is_ordered = bool(spec["roles"])
+        self.score_copies: bool = spec.get("score_copies", True)  # Release 0.1.0 did.
         self.question = "hyperedges", spec["roles"] or []
 
     @classmethod
@@ -50,6 +51,7 @@ class HyperedgePrediction(Task[CandidateBatch]):
         summary = manifest.summary
         return {
             "architecture": job.model.model_dump(),
+            "score_copies": job.train.score_copies,
             "data": {
                 key: manifest.description[key] for key in ("content", "node_table", "settings")
             },
@@ -118,11 +120,15 @@ class HyperedgePrediction(Task[CandidateBatch]):
         return {"model": output[:, 0].view(-1, CANDIDATES).cpu().numpy(), **batch.stored}
 
     def metrics(self, outputs: Outputs) -> dict[str, float]:
-        return reports.metrics(outputs)
+        return reports.metrics(outputs, self.score_copies)
+
+    def metric_to_compare(self, other: Self) -> str:
+        return "aupr" if self.score_copies == other.score_copies else "new_aupr"
 
     def write_artifacts(self, split: str, outputs: Outputs, folder: Path) -> list[str]:
         reports.write_predictions(self.spec["names"], outputs, folder / f"{split}.csv")
-        reports.plot_curves(split, outputs, folder / f"precision-recall-{split}.png")
+        curves = folder / f"precision-recall-{split}.png"
+        reports.plot_curves(split, outputs, self.score_copies, curves)
         return []
 
     @property
@@ -184,8 +190,9 @@ class HyperedgePrediction(Task[CandidateBatch]):
         return [*zip(types, self.spec["names"], strict=True)]
 
     def training_source(self, path: str) -> Source:
-        settings = self.spec["data"]["settings"]
-        return open_source(DataSettings(source="hypergraph", path=path, **settings))
+        from pipeline.tasks.hyperedges.labelled import source_like_training
+
+        return source_like_training(path, self.spec["data"])
 
     def adapt_rows(self, rows: pa.Table, manifest: ShardManifest) -> Converted:
         if any(manifest.description.get(key) != value for key, value in self.spec["data"].items()):
