@@ -7,6 +7,7 @@ data:
     descriptors: true
     chemistry: true
     huckel: true
+    canonical: true
 model:
   kind: lean
   layers: 4

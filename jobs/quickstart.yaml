@@ -2,6 +2,8 @@
 data:
   source: nci
   shard_rows: 256
+  featuriser:
+    canonical: true
 model:
   layers: 2
   width: 48

@@ -38,6 +38,8 @@ SPLIT_NAMES = {split: split for split in SPLITS} | {
 }
 SEPARATORS = {"comma": ",", "tab": "\t", "semicolon": ";", "bar": "|", "space": " "}
 MAX_SET_SIZE = 512  # Every pair of a set is scored, and softmax attends to every node for each.
+# A fine-tuned model need not share these with its parent: the encoder's inputs keep their shape.
+OWN_FEATURES = {"descriptors", "canonical"}
 
 _COMMON_KEYS = {"source", "max_rows", "shard_rows"}
 _SPLIT_KEYS = {"split", "valid_share", "test_share", "seed", "fold"}
@@ -126,6 +128,7 @@ class FeaturiserSettings(Settings):
     descriptors: bool = False
     chemistry: bool = False
     huckel: bool = False
+    canonical: bool = False
 
 
 class SetCounts(Settings):
@@ -202,6 +205,10 @@ class DataSettings(TextSettings):
     @property
     def is_generated(self) -> bool:
         return self.source in ("delaunay", "nci")
+
+    def without_paths(self) -> dict[str, Any]:
+        """The keys that differ from their defaults, apart from those that say where data lie."""
+        return self.model_dump(exclude={"path", "nodes"}, exclude_defaults=True)
 
     @field_validator("fold", mode="wrap")
     @classmethod

@@ -20,7 +20,7 @@ from preprocess.sources import open_source
 from preprocess.sources.overview import Overview
 
 # They take most of the time, and neither reject a row nor change a count.
-_COSTLY_FEATURES = ("descriptors", "chemistry", "huckel")
+_COSTLY_FEATURES = ("descriptors", "chemistry", "huckel", "canonical")
 
 
 def check_job(job: Job, console: Console) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pipeline.console import Console
 from pipeline.runs.run import Parent
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
-from preprocess.settings import FeaturiserSettings
+from preprocess.settings import OWN_FEATURES, FeaturiserSettings
 
 
 def resolve_parent(job: Job, storage: Location, console: Console) -> tuple[Job, Parent]:
@@ -31,7 +31,7 @@ def resolve_parent(job: Job, storage: Location, console: Console) -> tuple[Job, 
         ),
         (
             settings["data"]["featuriser"],
-            FeaturiserSettings(**spec["featuriser"]).model_dump(exclude={"descriptors"}),
+            FeaturiserSettings(**spec["featuriser"]).model_dump(exclude=OWN_FEATURES),
         ),
     ]
     changes = [f"{k}={v}" for ours, theirs in inherited for k, v in theirs.items() if ours[k] != v]

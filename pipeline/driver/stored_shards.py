@@ -1,5 +1,6 @@
 """Shards that `data.path` names. They take the place of the job's source and its settings."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 from pipeline.config.job import Job, task_of_source
@@ -7,7 +8,7 @@ from pipeline.runs.run import Run
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
 from preprocess.common.user_code import is_user_class
-from preprocess.settings import FeaturiserSettings, no_folds
+from preprocess.settings import OWN_FEATURES, FeaturiserSettings, no_folds
 from preprocess.shards.format import ShardManifest, is_shard_folder
 
 MAX_FOLDERS_SEARCHED = 200
@@ -33,7 +34,7 @@ def stored_shards(job: Job) -> tuple[Location, ShardManifest] | None:
 def require_features_of_parent(job: Job, folder: Location, manifest: ShardManifest) -> None:
     """`job` has the featuriser of its `model.init`."""
     theirs = FeaturiserSettings(**manifest.description.get("featuriser", {}))
-    for key, needed in job.data.featuriser.model_dump(exclude={"descriptors"}).items():
+    for key, needed in job.data.featuriser.model_dump(exclude=OWN_FEATURES).items():
         if getattr(theirs, key) != needed:
             raise UserError(
                 f"model.init needs data.featuriser.{key}={str(needed).lower()}, which the shards "
@@ -41,16 +42,20 @@ def require_features_of_parent(job: Job, folder: Location, manifest: ShardManife
             )
 
 
-def stopped_run_on_other_shards(run: Run) -> Run | None:
-    """An unfinished run of the same settings, on other shards of what seems to be the same data."""
-    folders = (run.storage / "shards").children()
+def stopped_runs(job: Job, storage: Location) -> Iterator[Run]:
+    """The unfinished runs with this job's settings of the model and training, on any shards."""
+    folders = (storage / "shards").children()
     for folder in folders if len(folders) <= MAX_FOLDERS_SEARCHED else []:
         with suppress(UserError):  # The folder is unfinished, or cannot be trained on.
-            other = Run(run.job, run.storage, folder, ShardManifest.read(folder))
-            is_alike = other.name != run.name and _subject(other) == _subject(run)
-            if is_alike and other.newest_checkpoint() and not other.result_file.is_file():
-                return other
-    return None
+            run = Run(job, storage, folder, ShardManifest.read(folder))
+            if run.newest_checkpoint() and not run.result_file.is_file():
+                yield run
+
+
+def stopped_run_on_other_shards(run: Run) -> Run | None:
+    """An unfinished run of the same settings, on other shards of what seems to be the same data."""
+    others = (other for other in stopped_runs(run.job, run.storage) if other.name != run.name)
+    return next((other for other in others if _subject(other) == _subject(run)), None)
 
 
 def _subject(run: Run) -> list[object]:

@@ -5,19 +5,24 @@ import json
 import subprocess
 import sys
 
+import hypothesis
 import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rdkit import Chem
 
 import pipeline
 from pipeline.console import Console
 from pipeline.inference import file_prediction
 from pipeline.inference.evaluation import evaluate
 from pipeline.inference.predictor import Predictor
+from pipeline.training.worker import new_model
 from preprocess.common.errors import UserError
-from tests.support import QUIET, hot
-from tests.support.molecule_tables import measurements, table_run, write_measurements
+from tests.support import QUIET, hot, small_run
+from tests.support.molecule_tables import STEREOISOMERS, measurements, table_run, write_measurements
 from tests.support.plain import trained
 
 TYPED = ["007", "=1+1", "1.10", "-0", "12345678901234567890", " a, b ", "2.5", "+1+1"]
@@ -104,8 +109,9 @@ def test_the_commands_read_the_encoding_and_separator_that_they_are_given(runs, 
     options = ["--encoding", "utf-16", "--separator", ":"]
     found = pd.read_csv(io.StringIO(hot("predict", runs[0].model, file, *options).stdout))
     assert found["prediction"].notna().sum() == len(table) and {*found["note"]} == {"é"}
-    report = json.loads(hot("evaluate", runs[0].model, file, *options, "--json").stdout)
-    assert report["rows"]["valid"] + report["rejected"] == len(table)
+    done = hot("evaluate", runs[0].model, file, *options, "--split", "train", "--json")
+    report = json.loads(done.stdout)
+    assert report["rows"]["train"] + report["rejected"] == len(table)
 
 
 def test_embeddings_need_only_the_molecules(models, tmp_path):
@@ -132,10 +138,10 @@ def test_an_ensemble_gives_the_mean_and_the_spread(models, runs, tmp_path):
 
 def test_an_ensemble_is_evaluated_as_it_predicts(models, runs, tmp_path):
     found = predict(Predictor(*models), write_measurements(tmp_path / "in.csv"))
-    report = evaluate(models, str(tmp_path / "in.csv"), "valid", runs[0].job, QUIET)
+    report = evaluate(models, str(tmp_path / "in.csv"), "train", runs[0].job, QUIET)
     expected = {
-        "valid_mae": (found["prediction"] - found["logD"]).abs().mean(),
-        "valid_coverage": found["logD"].between(found["lower"], found["upper"]).mean(),
+        "train_mae": (found["prediction"] - found["logD"]).abs().mean(),
+        "train_coverage": found["logD"].between(found["lower"], found["upper"]).mean(),
     }
     assert {name: report["metrics"][name] for name in expected} == pytest.approx(expected, 1e-4)
 
@@ -160,3 +166,41 @@ def test_the_python_call_takes_a_frame_or_a_list(models, runs, tmp_path):
         "assert not {'ray', 'deepspeed', 'mlflow'} & {*sys.modules}"
     )
     subprocess.run([sys.executable, "-c", script, str(run.model)], check=True)
+
+
+def respelt(smiles, seed):
+    """In a random order of atoms and fragments, perhaps in a Kekulé form or with hydrogens."""
+    random, molecule = np.random.RandomState(seed), Chem.MolFromSmiles(smiles)
+    molecule = Chem.AddHs(molecule) if random.rand() < 0.5 else molecule
+    molecule = Chem.RenumberAtoms(molecule, random.permutation(molecule.GetNumAtoms()).tolist())
+    return Chem.MolToSmiles(molecule, canonical=False, kekuleSmiles=bool(random.rand() < 0.5))
+
+
+@pytest.fixture(scope="module")
+def predict_each(runs, pcqm, tmp_path_factory):
+    """For a new model, and one that starts from a parent with OGB's features."""
+    work = tmp_path_factory.mktemp("parent")
+    trained(parent := small_run(pcqm, work, "train.steps=1"))
+    assert not parent.job.data.featuriser.canonical
+    columns = ["data.targets=[logD]", "data.inputs=[kelvin]"]
+    child = table_run(runs[0].job.data.path, work, *columns, f"model.init={parent.model}")
+    predictors = [task.predictor(model.eval()) for task, model in map(new_model, [runs[0], child])]
+
+    def predict_each(smiles):
+        cells = {"smiles": smiles, "kelvin": ["300.5"] * len(smiles)}
+        return np.array([each.predict(cells)["prediction"] for each in predictors])
+
+    return predict_each
+
+
+@hypothesis.settings(max_examples=10)
+@given(st.integers(0, 2**32 - 1))
+def test_every_spelling_gets_one_answer(predict_each, seed):
+    molecules = [smiles for isomers in STEREOISOMERS for smiles in isomers]
+    spellings = [respelt(smiles, seed) for smiles in molecules]
+    np.testing.assert_array_equal(predict_each(spellings), predict_each(molecules))
+
+
+@pytest.mark.parametrize("isomers", STEREOISOMERS)
+def test_stereoisomers_get_different_answers(predict_each, isomers):
+    assert np.diff(np.sort(predict_each(isomers))).min() > 1e-6

@@ -6,6 +6,18 @@ from pipeline.config.load import load_job
 from tests.support import MOLECULES, SMALL_MODEL, made_up_gap, run_of
 
 SMALL = [*SMALL_MODEL, "model.molecules.head_width=16", "train.min_batches=1", "train.min_steps=1"]
+# Each list has stereoisomers of one molecule.
+STEREOISOMERS = [
+    ["N[C@@H](C)C(=O)O", "N[C@H](C)C(=O)O", "NC(C)C(=O)O"],
+    ["C[C@H]1CC[C@@H](C)CC1", "C[C@H]1CC[C@H](C)CC1"],  # cis and trans
+    ["OC[C@H](O)[C@H](O)[C@H](O)CO", "OC[C@H](O)[C@@H](O)[C@H](O)CO"],  # pseudo-asymmetric
+    ["C/C=C/c1ccncc1", "C/C=C\\c1ccncc1"],
+    ["[H]/N=C(/C)CC", "[H]/N=C(\\C)CC"],
+    ["C[S@](=O)c1ccccc1.Cl.O", "C[S@@](=O)c1ccccc1.Cl.O"],
+    ["C[C@@H](O)[C@H](C)N", "C[C@H](O)[C@@H](C)N", "C[C@H](O)[C@H](C)N"],
+    ["CC1(C)[C@@H]2CC[C@@]1(C)C(=O)C2", "CC1(C)[C@H]2CC[C@]1(C)C(=O)C2"],
+    ["C[C@H]([2H])O", "C[C@@H]([2H])O"],
+]
 
 
 def measurements():

@@ -14,6 +14,7 @@ from rdkit import Chem, rdBase
 from preprocess.common.errors import RowError
 from preprocess.settings import FeaturiserSettings
 from preprocess.shards.columns import NUMBER_COLUMNS, Array, Graphs, list_column, matrix_column
+from preprocess.sources.molecules.canonical import canonical_form, chiral_tags
 from preprocess.sources.molecules.chemistry import number_counts, numbers_of
 from preprocess.sources.molecules.descriptors import DESCRIPTOR_COUNT, describe
 from preprocess.sources.molecules.offline_ogb import import_ogb
@@ -99,7 +100,7 @@ class Featurised:
 def describe_features(settings: FeaturiserSettings) -> dict[str, Any]:
     """Describes the features, for the manifest and the model."""
     # A later key is left out while it is off, so that it renames no shards.
-    unused = {key for key in ("chemistry", "huckel") if not getattr(settings, key)}
+    unused = {key for key in ("chemistry", "huckel", "canonical") if not getattr(settings, key)}
     return {
         "featuriser": settings.model_dump(exclude=unused),
         **({"number_counts": [*counts]} if any(counts := number_counts(settings)) else {}),
@@ -132,6 +133,8 @@ def featurise(
                 excused[position] = fault
             if not settings.stereo:
                 Chem.RemoveStereochemistry(molecule)
+            if settings.canonical:
+                molecule = canonical_form(molecule, text)
             if settings.descriptors:
                 descriptors.append(describe(molecule))
             if settings.hydrogens:
@@ -139,6 +142,9 @@ def featurise(
             # RDKit's own iterators are several times slower than indexing.
             atoms = [*map(molecule.GetAtomWithIdx, range(molecule.GetNumAtoms()))]
             bonds = [*map(molecule.GetBondWithIdx, range(molecule.GetNumBonds()))]
+            if settings.canonical and "@" in text:
+                for index, tag in chiral_tags(molecule).items():
+                    atoms[index].SetChiralTag(tag)
             kept.append(position)
             nodes.add(atoms, text)
             edges.add(bonds, text)
