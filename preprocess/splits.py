@@ -47,12 +47,14 @@ def assign_groups(
     repeat_of: Callable[[int, str], str],
     count: int,
     classes: Array | None = None,
+    wider_groups: Mapping[int, str] | None = None,
 ) -> tuple[dict[str, Array], dict[int, str]]:
     """Returns each split's rows, out of `count`, and why every other row is rejected.
 
     No group lies in two splits. If the `given` splits put it in two, the later row is rejected,
     with the reason `repeat_of(first row, its split)`. What is drawn is stratified by `classes`
     [R, C], the labels of the binary and multiclass targets, with NaN for a missing one.
+    It also keeps each of the `wider_groups` together, which the `given` splits need not do.
     """
     classes = np.zeros((count, 0)) if classes is None else classes
     if given:
@@ -65,6 +67,7 @@ def assign_groups(
         for row in np.flatnonzero(splits == split).tolist():
             if splits[first := first_copy.setdefault(groups[row], row)] != split:
                 faults[row], splits[row] = repeat_of(first, splits[first]), ""
+    groups = wider_groups or groups
     if settings.fold:
         rows = np.flatnonzero(splits == "train")
         splits[rows] = assign_fold([groups[row] for row in rows.tolist()], settings, classes[rows])

@@ -48,6 +48,7 @@ class MoleculeTable(Source):
         # A later key is left out while it is empty, so that it renames no shards.
         later = {
             "stratified": is_stratified,
+            "split_by_parent": "valid" not in data.cells.splits,
             "classes": self._classes(),
             "measurements": self._measurements(),
             "label_settings": self.settings.model_dump(include=LABEL_KEYS, exclude_defaults=True),
@@ -82,6 +83,13 @@ class MoleculeTable(Source):
         remarks += conflict_remarks(splits.conflicts)
         counts = {"conflicting_repeats": len(splits.conflicts)}
         counts |= {"bad_cells": len(bad_cells)} if bad_cells else {}
+        if shared := splits.shared_parents:
+            counts["parents_in_training"] = len(shared)
+            remarks.append(
+                f"{len(shared):,} held-out row(s) are a salt, charge state or tautomer of a "
+                f"training row, first {data.cells.where(shared[0])}. Your split is kept; "
+                "data.split=random or data.split=scaffold would keep such rows together."
+            )
         if max_rows:
             counts["left_out"] = sum(len(rows[max_rows:]) for rows in splits.rows.values())
         name = Location.of(self.settings.path or "").name

@@ -1,4 +1,4 @@
-"""Assigns a table's rows to the splits, so that no molecule lies in two."""
+"""Assigns a table's rows to the splits, so that no molecule lies in two, in any of its forms."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,8 +10,11 @@ from rdkit import Chem, rdBase
 from preprocess.common.errors import RowError, UserError
 from preprocess.settings import DataSettings
 from preprocess.shards.columns import Array
+from preprocess.sources.molecules.canonical import without_atom_maps
 from preprocess.sources.molecules.featuriser import parse_smiles
+from preprocess.sources.molecules.huckel import components
 from preprocess.sources.molecules.table.measurements import Measurements
+from preprocess.sources.molecules.table.parents import parent_of
 from preprocess.sources.molecules.table.scaffolds import scaffold_of
 from preprocess.splits import assign_groups
 
@@ -23,16 +26,17 @@ class Splits:
     conflicts: list[dict[str, Any]]  # repeats whose labels disagree
     method: str
     is_given: bool
+    shared_parents: list[int]  # rows that a given split holds out, with a form in training
 
 
 def assign_splits(data: Measurements, settings: DataSettings, classes: Array) -> Splits:
     """`classes` [rows, any] has the labels by which a split is stratified."""
     cells, faults = data.cells, dict(data.faults)
-    molecules, groups = {}, {}
+    molecules, groups, parents = {}, {}, {}
     with rdBase.BlockLogs():
         for row, smiles in enumerate(cells.smiles):
             try:
-                molecules[row], groups[row] = _identify(smiles, settings)
+                molecules[row], groups[row], parents[row] = _identify(smiles, settings)
             except RowError as error:
                 faults[row] = str(error)
     is_given = cells.splits[0] is not None
@@ -44,6 +48,7 @@ def assign_splits(data: Measurements, settings: DataSettings, classes: Array) ->
         lambda first, split: f"the same molecule is in {split}, at {cells.where(first)}",
         count := len(cells.lines),
         classes,
+        _joined_by_parent(groups, parents),
     )
     if not (len(rows_by_split["train"]) and len(rows_by_split["valid"])):
         kind = "scaffolds" if settings.split == "scaffold" else "molecules"
@@ -55,22 +60,41 @@ def assign_splits(data: Measurements, settings: DataSettings, classes: Array) ->
     method = "by scaffold" if settings.split == "scaffold" else "at random"
     usable = {row: name for row, name in molecules.items() if row not in faults}
     conflicts = _conflicts(data, usable)
-    return Splits(rows_by_split, faults, conflicts, "as given" if is_given else method, is_given)
+    method, shared = "as given" if is_given else method, _shared_parents(rows_by_split, parents)
+    return Splits(rows_by_split, faults, conflicts, method, is_given, shared)
 
 
-def _identify(smiles: str, settings: DataSettings) -> tuple[str, str]:
-    """Returns the canonical SMILES and the split group: the scaffold, or all stereoisomers."""
-    molecule, _ = parse_smiles(smiles)
-    if ":" in smiles:
-        for atom in molecule.GetAtoms():
-            atom.SetAtomMapNum(0)
+def _identify(smiles: str, settings: DataSettings) -> tuple[str, str, str]:
+    """Returns the canonical SMILES, the group, which is the parent's scaffold or else all
+    stereoisomers, and the key of the parent structure."""
+    molecule = without_atom_maps(parse_smiles(smiles)[0], smiles)
     name = Chem.MolToSmiles(molecule)
+    parent, key = parent_of(molecule, name)
     if settings.split == "scaffold":
-        return name, scaffold_of(molecule)
+        return name, scaffold_of(parent), key
     if not any(mark in name for mark in "@/\\"):
-        return name, name
+        return name, name, key
     Chem.RemoveStereochemistry(molecule)
-    return name, Chem.MolToSmiles(Chem.RemoveHs(molecule))
+    return name, Chem.MolToSmiles(Chem.RemoveHs(molecule)), key
+
+
+def _joined_by_parent(groups: dict[int, str], parents: dict[int, str]) -> dict[int, str]:
+    """Joins the groups that share a parent structure, under the first of their sorted names."""
+    names = sorted({*groups.values()})
+    index_of, first_with = {name: index for index, name in enumerate(names)}, dict[str, int]()
+    links = [
+        (index_of[group], first_with.setdefault(parents[row], index_of[group]))
+        for row, group in groups.items()
+    ]
+    roots = components(len(names), np.array(links, int))
+    return {row: names[roots[index_of[group]]] for row, group in groups.items()}
+
+
+def _shared_parents(rows_by_split: dict[str, Array], parents: dict[int, str]) -> list[int]:
+    """The held-out rows whose parent structure is in training too."""
+    train, *held_out = (rows.tolist() for rows in rows_by_split.values())
+    trained = {parents[row] for row in train}
+    return sorted(row for rows in held_out for row in rows if parents[row] in trained)
 
 
 def _conflicts(data: Measurements, molecules: dict[int, str]) -> list[dict[str, Any]]:
