@@ -66,14 +66,14 @@ def for_training(graphs: list[Any], directed: bool) -> Tables:
 
 
 def for_prediction(graphs: list[Any], schema: Schema) -> Tables:
-    """With an attribute `split`, the model gets only the labels of training and validation."""
+    """With an attribute `split`, the model gets only the training labels."""
     tables = for_training(graphs, schema.directed)
     if (frame := tables.frames.get(schema.level)) is None:
         return tables
     for table, rows in [(frame, frame.index), (tables.frames["graphs"], frame[GRAPH_ID])]:
         if columns := [name for name in table if plain_name(str(name)) == SPLIT]:
             splits = plain(table[columns]).iloc[:, 0].map(plain_name).map(SPLIT_NAMES)
-            is_hidden = ~splits.isin(["train", "valid"]).to_numpy()[rows.tolist()]
+            is_hidden = (splits != "train").to_numpy()[rows.tolist()]
             targets = {plain_name(target.name) for target in schema.targets}
             for name in frame:  # A vector `label` holds the targets `label_1`, …
                 if targets & {plain_name(str(name)), plain_name(f"{name}_1")}:

@@ -13,13 +13,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pipeline.api.tables import Tables
+from pipeline.api.tables import Tables, matching
 from pipeline.tasks.graphs.task import GraphProperties
 from preprocess.common.errors import UserError
 from preprocess.settings import DataSettings
 from preprocess.shards.columns import Array, positions_in_runs
 from preprocess.sources.graphs.sheets import GRAPH_ID, NODE_ID, SPLIT, numbered
-from preprocess.tables.csv_table import columns_matching, listed
+from preprocess.tables.csv_table import listed
 
 FEATURES = {"nodes": ["x", "pos", "z"], "edges": ["edge_attr", "edge_weight", "edge_type"]}
 LABELS = ["y", "edge_label"]
@@ -77,7 +77,7 @@ def for_training(given: list[Any], settings: DataSettings) -> Tables:
         "categories": _unclaimed(categories, settings.numbers, groups | {key: labels}),
         "numbers": _unclaimed(numbers, settings.categories, {key: labels}),
     }
-    labels = _without_negative_classes(labels, _matching(settings.numbers, [*labels]))
+    labels = _without_negative_classes(labels, matching(settings.numbers, [*labels]))
     if (splits := graphs.splits(level)) is not None:
         if "train" not in splits:
             raise UserError("the graphs have masks, but no train_mask that selects anything")
@@ -89,7 +89,7 @@ def for_training(given: list[Any], settings: DataSettings) -> Tables:
 
 
 def for_prediction(given: list[Any], task: GraphProperties) -> Tables:
-    """With masks, the model gets the labels of training and validation, as in the test metrics."""
+    """With masks, the model gets only the training labels, as in the test metrics."""
     graphs, schema, level = _Graphs.of(given), task.schema, task.schema.level
     label_inputs, inputs = task.config.graphs.label_inputs, task.spec["settings"].get("inputs")
     features = graphs.features()
@@ -110,7 +110,7 @@ def for_prediction(given: list[Any], task: GraphProperties) -> Tables:
         measured = [target.name for target in schema.targets if target.kind == "regression"]
         labels = _without_negative_classes(labels, measured)
         if (splits := graphs.splits(level)) is not None:
-            labels = labels[np.isin(splits, ["train", "valid"])].reindex(labels.index)
+            labels = labels[splits == "train"].reindex(labels.index)
         features[level][own] = labels
     return graphs.tables(features, {}, [])
 
@@ -261,7 +261,7 @@ def _chosen(labels: pd.DataFrame, key: str, targets: list[str]) -> pd.DataFrame:
     columns, kept = [*labels], set[str]()
     for target in targets:
         name = target.rpartition(".")[2]
-        if not (found := columns if name == key else _matching([name], columns)):
+        if not (found := columns if name == key else matching([name], columns)):
             raise UserError(f"data.targets: {target!r} is not among the labels, {listed(columns)}")
         kept.update(found)
     return labels.loc[:, labels.columns.isin(kept)]
@@ -277,17 +277,13 @@ def _without_negative_classes(labels: pd.DataFrame, measured: Sequence[str]) -> 
     return labels.mask((labels < 0) & ~labels.columns.isin(measured))
 
 
-def _matching(patterns: list[str], columns: list[str]) -> list[str]:
-    return [name for pattern in patterns for name in columns_matching(pattern, columns, columns)]
-
-
 def _unclaimed(
     chosen: dict[str, list[str]], claimed: list[str], groups: dict[str, pd.DataFrame]
 ) -> list[str]:
     """The chosen columns that the caller has not declared otherwise, as patterns where possible."""
     found = []
     for key, names in chosen.items():
-        taken = {*_matching(claimed, names)}
+        taken = {*matching(claimed, names)}
         free = [name for name in names if name not in taken]
         found += [f"{key}_*"] if len(free) == groups[key].shape[1] > 1 else free
     return found

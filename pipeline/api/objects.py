@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -73,19 +74,37 @@ def tables_of(data: Any, job: Job) -> Tables:
         raise UserError("`data` is empty")
     elif names & {*ID_COLUMNS}:
         if "graphs" in suits:
-            return tables.of_graph_frames(data)
+            return _with_categorical_targets(tables.of_graph_frames(data), job.data)
         if "hypergraph" in suits and names - {"nodes"} == {"hyperedges"}:
             return tables.of_frames(data)
     elif tables.is_hyperedge_list(data):
         if "hypergraph" in suits:
             return tables.of_hyperedges(data)
     elif isinstance(data, pd.DataFrame | pa.Table | Mapping | list) and suits != {"graphs"}:
-        return tables.of_frames({SOLE_TABLE: data})
+        return _with_categorical_targets(tables.of_frames({SOLE_TABLE: data}), job.data)
     takes = _TAKES.get(source, "a DataFrame, graphs or a list of hyperedges")
     raise UserError(
         f"the job {job.name} cannot use this {type(data).__name__}: it takes {takes}. "
         "Graphs are for the job graphs, and hyperedges without labels for the job hypergraph"
     )
+
+
+def _with_categorical_targets(found: Tables, settings: DataSettings) -> Tables:
+    """A target of numbers with pandas' categorical dtype holds classes, which a file cannot say."""
+    if settings.source == "hypergraph":
+        return found
+    targets = settings.targets or ["*" if SOLE_TABLE in found.frames else "label"]
+    classes = set[str]()
+    for table, frame in found.frames.items():
+        names = [
+            str(name)
+            for name, dtype in frame.dtypes.items()
+            if isinstance(dtype, pd.CategoricalDtype) and dtype.categories.dtype.kind in "iuf"
+        ]
+        others = [*settings.numbers, *settings.log, *settings.inputs]
+        asked = [target.removeprefix(f"{table}.") for target in targets]
+        classes |= {*tables.matching(asked, names)} - {*tables.matching(others, names)}
+    return replace(found, settings={"categories": sorted(classes)}) if classes else found
 
 
 def _merged(given: DataSettings, implied: dict[str, Any]) -> dict[str, Any]:

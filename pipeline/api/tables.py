@@ -13,7 +13,7 @@ import torch
 from preprocess.common.errors import UserError
 from preprocess.sources.graphs.sheets import GRAPH_ID, ID_COLUMNS, NODE_ID
 from preprocess.sources.hypergraphs.names import MEMBERS, split_members
-from preprocess.tables.csv_table import as_text, plain_name
+from preprocess.tables.csv_table import as_text, columns_matching, plain_name
 
 SOLE_TABLE = "data"
 _IDS = {"smiles", GRAPH_ID, NODE_ID, "source", "target", MEMBERS, "node", "edge"}
@@ -73,6 +73,10 @@ def with_index_ids(frame: pd.DataFrame) -> pd.DataFrame:
     free = _IDS - {plain_name(str(name)) for name in frame.columns}
     levels = [name for name in frame.index.names if plain_name(str(name)) in free]
     return frame.reset_index(levels).set_axis(frame.index) if levels else frame
+
+
+def matching(patterns: list[str], columns: list[str]) -> list[str]:
+    return [name for pattern in patterns for name in columns_matching(pattern, columns, columns)]
 
 
 def is_hyperedge_list(data: Any) -> bool:

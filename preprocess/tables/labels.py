@@ -22,7 +22,7 @@ from preprocess.tables.quantities import read_quantities
 
 Kind = Literal["regression", "binary", "multiclass"]
 SHOWN_KINDS = {"regression": "number", "binary": "binary", "multiclass": "classes"}
-MAX_TARGETS, MAX_CLASSES, MAX_GUESSED_CLASSES = 1024, 1024, 100
+MAX_TARGETS, MAX_CLASSES = 1024, 1024
 MANY_CLASSES = 10  # With more, and under two rows for each, they are names and not classes.
 _CLASS_OF_WORD = {
     **dict.fromkeys(["false", "no", "n", "inactive", "negative"], 0.0),
@@ -33,6 +33,9 @@ _BLANK_WORDS = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "nan", "NaN", "null", "N
 _NOT_MEASURED = re.compile(r"n\.[adt]\.?|n/[dt]|not (determined|measured|tested)|\?+")
 _MAYBE_NOT_MEASURED = {"nd", "nt", "-", "–", "—"}  # among numbers, or beside yes and no
 _LIKE_A_MEASUREMENT = re.compile(r"[-+<>=~ ]*\d+([.,]\d|[ ±])")  # as in `5 ± 1` and `3 rpm`
+
+_WITH_EXPONENT = re.compile(r"\s*\d(\.\d*)?[eE]\+?0*\d\s*")  # as NumPy saves a class index
+_NAME_OF_CLASSES = re.compile(r"(.* )?(labels?|class|category)( (id|idx|index|code))?")
 
 
 class Target(NamedTuple):
@@ -58,6 +61,8 @@ class Target(NamedTuple):
         exact = dict.fromkeys(_BLANK_WORDS, math.nan) | {c: i for i, c in enumerate(self.classes)}
         folded = {_folded(name): index for index, name in enumerate(self.classes)}
         index_of = {c: exact.get(plain_id(c), folded.get(_folded(c), math.nan)) for c in {*cells}}
+        for cell in filter(_WITH_EXPONENT.fullmatch, index_of.keys() - exact.keys()):
+            index_of[cell] = exact.get(plain_id(str(float(cell))), index_of[cell])
         return np.array([index_of[cell] for cell in cells], float)
 
 
@@ -66,12 +71,10 @@ def infer_target(
     name: str,
     where: Callable[[int], str],
     is_category: bool | None = None,
-    indices_are_classes: bool = False,
 ) -> Target:
     """Decides a column's kind, and refuses it if there is nothing to learn. `where` names a row.
 
     `is_category` is True for a column in `data.categories`, and False for one in `data.numbers`.
-    With `indices_are_classes`, the numbers 0, 1, 2, … or 1, 2, 3, … with no gap are classes.
     """
     found = read_quantities(cells, name, where if not is_category else None)
     is_number = ~np.isnan(found.values)
@@ -83,13 +86,13 @@ def infer_target(
         require_unambiguous(Column(found.values, found.faults), where)
     is_measured = not numbers <= {*range(-1, MANY_CLASSES + 1)}
     is_measured |= 2 * len([*filter(_LIKE_A_MEASUREMENT.match, words)]) > len(words)
-    may_be_classes = is_category is None and not found.unit
+    may_be_classes = is_category is None and not found.unit and not found.sides.any()
     if is_category or (is_words and not is_measured and is_category is None):
         target = _target_of_classes(cells, name, bool(is_category), is_words)
-    elif may_be_classes and numbers in ({0, 1}, {-1, 1}) and not found.sides.any():
+    elif may_be_classes and numbers in ({0, 1}, {-1, 1}):
         target = Target(name, "binary")
-    elif may_be_classes and indices_are_classes and _are_indices(name, sorted(numbers)):
-        target = Target(name, "multiclass", [f"{number:.0f}" for number in sorted(numbers)])
+    elif may_be_classes and _are_class_indices(name, sorted(numbers), int(is_number.sum())):
+        target = Target(name, "multiclass", [str(int(number)) for number in sorted(numbers)])
     else:
         require_readable(Column(found.values, found.faults), cells, name, where)
     values = found.values if target.kind == "regression" else target.read(cells).values
@@ -98,6 +101,11 @@ def infer_target(
         only = f"is always {cells[known[0]].strip()[:40]}" if known else "has no label"
         raise UserError(f"the target {name!r} {only}, so there is nothing to learn")
     return target
+
+
+def name_words(name: str) -> list[str]:
+    """The words of a column's name in lower case, without numbers: `trueLabel_2` has two."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower())
 
 
 def class_remarks(target: Target, cells: Sequence[str]) -> list[str]:
@@ -181,15 +189,33 @@ def _binary_values(cells: Sequence[str]) -> Array:
     return np.where(np.isin(numbers, [-1, 0, 1]), numbers.clip(0), words)
 
 
-def _are_indices(name: str, numbers: list[float]) -> bool:
-    if not 2 <= len(numbers) <= MAX_GUESSED_CLASSES or (np.diff(numbers) != 1).any():
+def _are_class_indices(name: str, numbers: list[float], rows: int) -> bool:
+    """Whether the distinct `numbers`, in ascending order, stand for classes. Raises if they may as
+    well be counts. Every task decides by this rule."""
+    if not 2 <= len(numbers) <= MAX_CLASSES or any(number % 1 for number in numbers):
         return False
-    if numbers[0] == -1:
-        raise UserError(
-            f"in the target {name!r}, -1 may be a number, a class or no label; "
-            f"set data.numbers=[{name}] or data.categories=[{name}], or leave those cells blank"
-        )
-    return numbers[0] in (0, 1)
+    lowest, highest = numbers[0], numbers[-1]
+    # One larger number may be a total, or a code for no label such as 99.
+    if not (_are_like_indices(numbers) or _are_like_indices(numbers[:-1])):
+        return False
+    is_named = bool(_NAME_OF_CLASSES.fullmatch(" ".join(name_words(name))))
+    if 2 * len(numbers) > max(rows, 2 * MANY_CLASSES * is_named):  # Few rows share a value.
+        return False
+    if is_named and lowest >= 0 and _are_like_indices(numbers):
+        return True
+    raise UserError(
+        f"the target {name!r} holds whole numbers from {int(lowest)} to {int(highest)}, which may "
+        f"be classes or amounts; set data.categories=[{name}] or data.numbers=[{name}]"
+        + ", and if -1 means no label, leave those cells blank"
+        * (lowest < 0)
+    )
+
+
+def _are_like_indices(numbers: list[float]) -> bool:
+    """They count up from -1, 0 or 1, and only small ones may have gaps."""
+    has_gaps = numbers[-1] - numbers[0] >= len(numbers)
+    are_small = numbers[0] >= 0 and numbers[-1] <= MANY_CLASSES
+    return len(numbers) > 1 and numbers[0] in (-1, 0, 1) and (are_small or not has_gaps)
 
 
 def _folded(cell: str) -> str:

@@ -249,6 +249,17 @@ def test_from_python_as_tables_or_as_one_frame(filling):
         pipeline.predict(str(run.model), tables["nodes"])
 
 
+def test_validation_labels_do_not_reach_the_test_metrics(filling, tmp_path):
+    run, model, tables, _ = filling
+    nodes = tables["nodes"].assign(split=np.resize(["train", "valid", "test"], 180))
+    changed = nodes.assign(side=nodes["side"].mask(nodes["split"] == "valid", "left"))
+    given, other = (
+        metrics_of(run, model, write_tables(tmp_path, tables | {"nodes": n}))
+        for n in (nodes, changed)
+    )
+    assert given == other
+
+
 def test_test_labels_change_nothing_that_training_sees(filling, tmp_path):
     run, stored, tables, _ = filling
     tested = scored(run, stored.task, stored.build(), "test")["row"] - 2

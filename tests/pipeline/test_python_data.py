@@ -221,12 +221,26 @@ def test_tables_with_any_types_are_read_as_their_csv_files(read, tmp_path):
     edges = pd.DataFrame({"source": nodes.index[1:], "target": nodes.index[:-1].astype(float)})
     nodes.to_csv(tmp_path / "nodes.csv")
     edges.to_csv(tmp_path / "edges.csv", index=False)
-    given, files = read({"nodes": nodes, "edges": edges}), read(None, {"data.path": tmp_path})
+    inputs = {"data.inputs": "*"}
+    given = read({"nodes": nodes, "edges": edges}, inputs)
+    files = read(None, inputs | {"data.path": tmp_path})
     assert given.describe()["schema"] == files.describe()["schema"]
     for (_, ours), (_, theirs) in zip(given.pieces(), files.pieces(), strict=True):
         # A file numbers its rows from 2. As text, NaN equals NaN.
         ours, theirs = (str(rows.drop_columns("rows").to_pylist()) for rows in (ours, theirs))
         assert ours == theirs
+
+
+def test_a_categorical_dtype_makes_whole_numbers_classes(read):
+    molecules = alkanols().assign(gap=np.arange(36) % 3)
+    nodes = {"nodes": pd.DataFrame({"node_id": range(36), "gap": molecules["gap"]})}
+    with pytest.raises(UserError, match=r"data.categories=\[gap\]"):
+        read(molecules, job="molecules")
+    molecules, nodes["nodes"] = (t.astype({"gap": "category"}) for t in (molecules, nodes["nodes"]))
+    assert read(molecules, job="molecules").describe()["kinds"] == {"gap": "multiclass"}
+    assert kinds(read(nodes, {"data.targets": "nodes.gap"}))[1] == {"gap": "multiclass"}
+    as_numbers = {"data.targets": "gap", "data.numbers": "gap"}
+    assert kinds(read(nodes, as_numbers))[1] == {"gap": "regression"}
 
 
 def test_a_dataframe_trains_as_its_csv_does_and_resumes(train, tmp_path):
@@ -252,7 +266,7 @@ def test_held_out_labels_do_not_reach_the_predictions(train):
     assert torch.equal(graph.y, other.y) and found["node_id"].tolist() == [*range(34)]
     is_right = (found["prediction"].to_numpy() == graph.y.numpy())[graph.test_mask]
     assert is_right.mean() == pytest.approx(result.metrics["test_accuracy"])
-    other.y[~(graph.train_mask | graph.val_mask)] = 0
+    other.y[~graph.train_mask] = 0
     assert result.model(other).equals(found)
     other.y[graph.train_mask] = 0
     assert not result.model(other).equals(found)
@@ -285,7 +299,7 @@ def test_networkx_keeps_its_names_and_hides_test_labels(train):
     model = train("graphs", graph).model
     found = model(graph)
     assert found["node_id"].tolist() == names and {*found["prediction"]} <= {*"abc"}
-    nx.set_node_attributes(graph, dict.fromkeys(names[3::4], "a"), "label")
+    nx.set_node_attributes(graph, dict.fromkeys(names[2::4] + names[3::4], "a"), "label")
     assert model(graph).equals(found)
     with pytest.raises(UserError, match="to_directed"):
         model(graph.to_undirected())

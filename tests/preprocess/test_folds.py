@@ -145,13 +145,13 @@ def test_a_scaffold_shares_a_fold(tmp_path):
     rows = [(f"{side}C1{'C' * size}C1", size) for size in range(1, 13) for side in ("C", "N", "O")]
     pd.DataFrame(rows, columns=["smiles", "y"]).to_csv(file := tmp_path / "a.csv", index=False)
     groups = dict(enumerate((size for _, size in rows), 2))
-    assert_cross_validates(groups, source="table", path=file, split="scaffold")
+    assert_cross_validates(groups, source="table", path=file, split="scaffold", numbers="y")
 
 
 def test_whole_graphs_share_a_fold(tmp_path):
     folder = write_tables(tmp_path, tables := communities(12))
     groups = dict(enumerate(tables["nodes"]["graph_id"], 2))
-    assert_cross_validates(groups, source="graphs", path=folder, targets="side")
+    assert_cross_validates(groups, source="graphs", path=folder, targets="side", inputs="*")
 
 
 def test_copies_of_an_edge_share_a_fold(tmp_path):

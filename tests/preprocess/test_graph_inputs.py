@@ -64,7 +64,7 @@ def test_evaluation_draws_the_split_that_training_drew(tmp_path):
 
 def test_a_bad_cell_or_a_bound_costs_only_itself(tmp_path):
     folder = nodes_in(tmp_path, a=[">50", "n.d.", *np.arange(18) + 0.5], b=np.arange(20) / 4)
-    source = source_of(folder, targets=["a", "b"])
+    source = source_of(folder, targets=["a", "b"], inputs=["a"])
     labels = {
         node: values
         for (row,) in rows_of(source).values()
@@ -169,7 +169,9 @@ def test_vectors_as_text(tmp_path, form):
 
 
 def test_a_model_that_took_vectors_and_flags_as_categories_still_does(tmp_path):
-    source = source_of(nodes_in(tmp_path, x=["1 2", "3 4"], is_train=[True, True, False]))
+    source = source_of(
+        nodes_in(tmp_path, x=["1 2", "3 4"], is_train=[True, True, False]), inputs="x"
+    )
     values = {"x": ["1 2", "3 4"], "is_train": ["True", "False"]}
     fields = [Field(name=name, kind="category", values=v) for name, v in values.items()]
     schema = Schema(**source.describe()["schema"])
@@ -269,14 +271,14 @@ def test_names_are_text(tmp_path):
     names = ["IC50 [µM]", "IC50 [μM]", "% a/b", "nodes.count", "count", "Ki", "KI", "x*"]
     folder = nodes_in(tmp_path, **{n: np.arange(20) / 4 + 10 * i for i, n in enumerate(names)})
     for index, name in enumerate(names):
-        source = source_of(folder, targets=[name])
+        source = source_of(folder, targets=[name], inputs="*")
         assert source.targets == [name] and {*schema_of(source)} == {"label", *names}
         (train,) = rows_of(source)["train"]
         assert train["targets"] == [[node / 4 + 10 * index] for node in train["asked"]]
 
 
 def test_one_column_never_stands_for_two_of_a_models(tmp_path):
-    trained = source_of(nodes_in(tmp_path / "both", Ki=[1, 2], KI=[3, 4]))
+    trained = source_of(nodes_in(tmp_path / "both", Ki=[1, 2], KI=[3, 4]), inputs="*")
     schema = Schema(**trained.describe()["schema"])
     with pytest.raises(UserError, match="has one column 'Ki'"):
         next(source_of(nodes_in(tmp_path, Ki=[1, 2])).labelled("test", schema, False, False))
@@ -298,14 +300,15 @@ def test_the_overview(tmp_path):
 @pytest.mark.parametrize("seed", range(4))
 def test_tables_read_back_the_same_in_any_form(tmp_path, seed):
     tables, random = communities(4, seed=seed), np.random.RandomState(seed)
-    clean = rows_of(source_of(write_tables(tmp_path / "clean", tables), targets=["side"]))
+    columns = {"targets": "side", "inputs": "*"}
+    clean = rows_of(source_of(write_tables(tmp_path / "clean", tables), **columns))
     encoding = random.choice(["utf-8", "utf-16", "cp1252"])
     for level, table in tables.items():
         suffix = random.choice([".csv", ".txt", ".csv.gz", ".tsv", ".csv.zip"])
         separator = random.choice([*",;\t|"])
         written = {"sep": separator, "decimal": "," if separator == ";" else "."}
         table.to_csv(tmp_path / f"{level}{suffix}", index=False, encoding=encoding, **written)
-    assert rows_of(source_of(tmp_path, targets=["side"], encoding=encoding)) == clean
+    assert rows_of(source_of(tmp_path, **columns, encoding=encoding)) == clean
 
 
 def test_a_table_that_unpacks_to_3_gib_is_refused_while_it_is_read(tmp_path):

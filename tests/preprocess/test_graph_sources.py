@@ -11,7 +11,7 @@ from tests.support.graph_tables import TARGETS, communities, one_graph, write_ta
 @pytest.mark.parametrize("level", TARGETS)
 def test_the_table_that_holds_the_target_decides_the_level(tmp_path, level):
     tables = communities()
-    source = source_of(write_tables(tmp_path, tables), targets=[TARGETS[level].upper()])
+    source = source_of(write_tables(tmp_path, tables), targets=[TARGETS[level].upper()], inputs="*")
 
     assert source.describe()["schema"]["level"] == level
     assert schema_of(source)[TARGETS[level]] == {"nodes": "multiclass", "edges": "binary"}.get(
@@ -48,7 +48,9 @@ def test_a_shard_holds_what_the_tables_said(tmp_path):
 
 def test_parquet_and_a_spreadsheets_csv_give_the_same_graphs(tmp_path):
     tables = communities()
-    clean = rows_of(source_of(write_tables(tmp_path / "clean", tables), targets=["side"]))
+    clean = rows_of(
+        source_of(write_tables(tmp_path / "clean", tables), targets=["side"], inputs="*")
+    )
     (tmp_path / "parquet").mkdir(), (tmp_path / "saved").mkdir()
     for level, table in tables.items():
         listed = table.assign(members=table["members"].str.split()) if "members" in table else table
@@ -61,11 +63,11 @@ def test_parquet_and_a_spreadsheets_csv_give_the_same_graphs(tmp_path):
         return {split: [row | {"rows": None} for row in part] for split, part in rows.items()}
 
     for form in ("parquet", "saved"):
-        found = rows_of(source_of(tmp_path / form, targets=["side"]))
+        found = rows_of(source_of(tmp_path / form, targets=["side"], inputs="*"))
         assert without_lines(found) == without_lines(clean)
 
 
-def test_one_graph_is_split_by_node_and_no_split_knows_its_own_labels(tmp_path):
+def test_one_graph_is_split_by_node_and_held_out_rows_know_only_training_labels(tmp_path):
     tables = one_graph()
     tables["nodes"].loc[:9, "side"] = ""
     source = source_of(write_tables(tmp_path, tables), targets=["side"])
@@ -73,7 +75,7 @@ def test_one_graph_is_split_by_node_and_no_split_knows_its_own_labels(tmp_path):
 
     assert sorted(train["asked"] + valid["asked"] + test["asked"]) == [*range(10, 90)]
     assert (train["known"], valid["known"]) == ([], train["asked"])
-    assert test["known"] == train["asked"] + valid["asked"]
+    assert test["known"] == train["asked"]
     assert source.summary()["counts"]["unlabelled"] == 10
 
 
@@ -202,7 +204,7 @@ NODES = "node_id,label\n" + "".join(f"{n},{n % 2}\n" for n in range(9))
         ({"nodes__csv": "node_id,label\n"}, {}, "nodes.csv has no row"),
         ({"nodes__csv": "node_id,label\n0,1\n1,1\n"}, {}, "is always 1"),
         ({"nodes__csv": "node_id,label\n0,1\n1,0\n"}, {}, "too few"),
-        ({"nodes__csv": NODES + "9,-1\n10,2\n"}, {}, "-1 may be a number, a class or no label"),
+        ({"nodes__csv": NODES + "9,-1\n10,2\n"}, {}, "if -1 means no label"),
         (
             {"nodes__csv": "node_id,label\n" + "".join(f"{n},pie{n}\n" for n in range(30))},
             {},

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,6 +19,7 @@ from preprocess.sources.molecules.table.scaffolds import pruned_scaffold, scaffo
 from preprocess.splits import assign_groups
 from preprocess.tables.labels import infer_target
 from preprocess.tables.quantities import read_quantities
+from tests.support import MOLECULES
 
 NAN = np.nan
 FILLER = 8  # plain rows below those under test, so that there is enough to split
@@ -293,3 +295,45 @@ def test_a_large_peptide_has_the_scaffold_of_its_rings_and_linkers():
     peptide = Chem.MolFromSequence("FGF" + "AL" * 150)
     assert peptide.GetNumAtoms() > 1900
     assert scaffold_of(peptide) == scaffold_of(Chem.MolFromSequence("FGF"))
+
+
+@pytest.mark.parametrize("source", ["table", "graphs"])
+@pytest.mark.parametrize(
+    ("name", "values", "kind"),
+    [
+        ("y", [0, 1], "binary"),
+        ("y", [0, 1, 2], None),
+        ("y", [1, 2], None),
+        ("y", ["0.0", "1.0", "4.0"], None),
+        ("y", range(20), None),
+        ("class_size", [1, 2, 3], None),
+        ("label", [-1, 0, 1], None),
+        ("label", [0, 1, 2], "multiclass"),
+        ("Toxicity Class", [1, 2, 4], "multiclass"),
+        ("classId", range(20), "multiclass"),
+        ("label", ["0.00e+00", "1.00E+00", "2e0"], "multiclass"),
+        ("label", [0, 1, 2, 99], None),
+        ("label", [0, 1, 2.5], "regression"),
+        ("y", range(60), "regression"),
+        ("y", [0, 1, 2, 5, 12, 40], "regression"),
+        ("y", range(-3, 4), "regression"),
+        ("y", range(20, 30), "regression"),
+        ("y", ["1 nM", "2 nM", "3 nM"], "regression"),
+    ],
+)
+def test_whole_numbers_follow_one_rule_in_every_task(tmp_path, source, name, values, kind):
+    ids = {"smiles": MOLECULES} if source == "table" else {"node_id": range(len(MOLECULES))}
+    column = np.resize([*map(str, values)], len(MOLECULES))
+    pd.DataFrame(ids | {name: column}).to_csv(tmp_path / "nodes.csv", index=False)
+
+    def kind_with(**keys):
+        settings = DataSettings(source=source, path=str(tmp_path), targets=name, **keys)
+        return open_source(settings).describe()["kinds"][name]
+
+    if kind:
+        assert kind_with() == kind
+    else:
+        with pytest.raises(UserError, match=rf"categories=\[{name}\] or data.numbers=\[{name}\]"):
+            kind_with()
+        assert kind_with(categories=name) == "multiclass"
+        assert kind_with(numbers=name) == "regression"

@@ -54,7 +54,8 @@ def write_tables(folder, tables):
 
 
 def graph_settings(data, workdir, *overrides):
-    small = [*SMALL_MODEL, "model.dropout=0", "train.rate=1e-2"]
+    # Some columns give the targets away, so that a few steps can learn them.
+    small = [*SMALL_MODEL, "model.dropout=0", "train.rate=1e-2", "data.inputs=*"]
     return ["graphs", f"data.path={data}", f"workdir={workdir}", *small, *overrides]
 
 

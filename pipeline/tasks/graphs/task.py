@@ -35,7 +35,6 @@ class GraphProperties(Task[GraphBatch]):
     selection_metric = "relative_error"
     row_name = "graphs"
     requirements = ("scipy",)
-    row_identity = ()  # A graph may be in every split.
 
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)

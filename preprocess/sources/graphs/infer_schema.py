@@ -44,7 +44,7 @@ def infer_schema(sheets: dict[str, Sheet], settings: DataSettings) -> tuple[Sche
         sheet = sheets[level]
         declared, cells = is_category(sheet, name), sheet.cells[name].tolist()
         texts = cells if declared else plain_quantities(cells, sheet.texts)
-        target = infer_target(texts, name, sheet.where, declared, indices_are_classes=True)
+        target = infer_target(texts, name, sheet.where, declared)
         targets.append(Field(name=name, kind=target.kind, values=[*target.classes]))
         remarks += class_remarks(target, cells)
     if any(target.kind == "regression" for target in targets):

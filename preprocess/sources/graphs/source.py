@@ -1,6 +1,6 @@
 """A user's own graphs and hypergraphs, with labels on graphs, nodes, edges or hyperedges."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import pyarrow as pa
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location, checksum, fingerprint
 from preprocess.settings import SPLITS, DataSettings
-from preprocess.shards.format import encode_shard
+from preprocess.shards.format import RowNote, encode_shard
 from preprocess.shards.reader import Split
 from preprocess.sources import (
     ALL_ROWS_SCORED,
@@ -22,6 +22,7 @@ from preprocess.sources import (
 )
 from preprocess.sources.checks import require_type, source_error
 from preprocess.sources.graphs.infer_schema import infer_schema
+from preprocess.sources.graphs.label_leaks import require_no_label_features
 from preprocess.sources.graphs.linking import complete_tables, link
 from preprocess.sources.graphs.overview import overview_of
 from preprocess.sources.graphs.read import read_sheets
@@ -71,9 +72,7 @@ class GraphSource(Source):
 
     def describe(self) -> dict[str, Any]:
         data, splits = self._data, self._data.splits
-        tables = [checksum(encode_shard(table)) for table in data.tables.values()]
-        # The notes are hashed, so rewording the reason for a rejection renames the shards.
-        content = fingerprint([tables, [note.model_dump() for note in data.notes]])
+        content = _content(data.tables.values(), data.notes)
         graph_of = data.rows.linked.graph_of[data.schema.level]
         training = data.labels.values[splits.rows["train"]].T
         return {
@@ -94,7 +93,7 @@ class GraphSource(Source):
             "splits_share_graphs": bool(
                 np.isin(graph_of[splits.rows["train"]], graph_of[splits.rows["valid"]]).any()
             ),
-            "settings": self.settings.model_dump(exclude={"path", "nodes"}, exclude_defaults=True),
+            "settings": self.settings.without_paths(),
             **({"stratified": True} if splits.is_stratified else {}),
         }
 
@@ -154,6 +153,17 @@ class GraphSource(Source):
             known, remark = asked[:0], ALL_ROWS_SCORED.format(self.settings.path)
         yield Converted(rows.asking(asked, known, labels.values), rows.notes(faults), [], remark)
 
+    def first_release_content(self, schema: Schema) -> str:
+        """The `content` that release 0.1.0 described, which did not stratify, and gave the test
+        rows the labels of validation too."""
+        rows = GraphRows.of(link(self._sheets(), schema.may_be_vectors), schema)
+        labels, tables, known = rows.labels(), [], np.zeros(0, int)
+        splits = assign_splits(rows, labels, self.settings, stratify=False)
+        for asked in filter(len, splits.rows.values()):
+            tables.append(rows.asking(asked, known, labels.values))
+            known = np.r_[known, asked]
+        return _content(tables, rows.notes(splits.faults))
+
     def _sheets(self) -> Sheets:
         if not self.settings.path:
             raise UserError("set data.path to a folder of graphs, or to a hypergraph")
@@ -169,6 +179,12 @@ class GraphSource(Source):
         return {"settings": self.settings, "targets": self.targets}
 
 
+def _content(tables: Iterable[pa.Table], notes: list[RowNote]) -> str:
+    # The notes are hashed, so rewording the reason for a rejection renames the shards.
+    checksums = [checksum(encode_shard(table)) for table in tables]
+    return fingerprint([checksums, [note.model_dump() for note in notes]])
+
+
 class LabelledGraphs:
     def __init__(self, sheets: Sheets, settings: DataSettings) -> None:
         linked = link(sheets, lambda name: not column_indices(name, settings.categories))
@@ -180,6 +196,8 @@ class LabelledGraphs:
         if not (len(self.splits.rows["train"]) and len(self.splits.rows["valid"])):
             sizes = ", ".join(f"{len(rows)} in {split}" for split, rows in self.splits.rows.items())
             raise UserError(f"there are too few usable labels for training and validation: {sizes}")
+        if not settings.inputs:
+            require_no_label_features(self.rows, self.labels.values)
         self.notes = self.rows.notes(self.splits.faults)
         if bad := sorted(self.labels.faults.keys() - self.splits.faults.keys()):
             first = (

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from preprocess.common.errors import UserError
-from preprocess.settings import SPLITS, DataSettings
+from preprocess.settings import DataSettings
 from preprocess.shards.columns import Array
 from preprocess.sources.graphs.rows import GraphRows
 from preprocess.sources.graphs.sheets import SPLIT
@@ -30,10 +30,8 @@ class Splits:
     is_stratified: bool
 
     def known_to(self, split: str) -> Array:
-        """The rows whose labels may be inputs when this split is scored."""
-        return np.concatenate(
-            [np.zeros(0, int), *map(self.rows.get, SPLITS[: SPLITS.index(split)])]
-        )
+        """The rows whose labels may be inputs when this split is scored: those of training."""
+        return np.zeros(0, int) if split == "train" else self.rows["train"]
 
 
 def given_splits(graphs: GraphRows, settings: DataSettings) -> tuple[list[str] | None, list[str]]:

@@ -1,0 +1,124 @@
+"""Refuses a feature beside the targets that seems to be a label, unless `data.inputs` names it.
+
+Shape letters: R rows of the targets' table, L labelled rows, F features, T targets.
+"""
+
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from preprocess.common.errors import UserError
+from preprocess.shards.columns import Array, rows_of
+from preprocess.sources.graphs.rows import COLUMN_OF_KIND, GraphRows, feature_column
+from preprocess.sources.graphs.schema import Schema
+from preprocess.tables.csv_table import listed
+from preprocess.tables.labels import name_words
+
+MIN_BLANKS, MAX_CHANCE = 3, 1e-3  # Fewer shared blanks, or likelier ones, may be a coincidence.
+QUANTILES = 8  # A numeric target is compared by these bins.
+MIN_CHANGES, MAX_CHANGES_LEFT = 8, 0.1
+MAX_COMPARISONS, MIN_SAMPLE = 2**24, 1024  # A larger table is sampled.
+_SEED = 0x5A17C0DE  # Not 0, with which the labels of synthetic data were often drawn.
+_LABEL_WORDS = {"label", "labels", "class", "target", "targets", "truth", "outcome"}
+
+
+def require_no_label_features(rows: GraphRows, labels: Array) -> None:
+    """`labels` is [R, T], with NaN for a blank."""
+    schema, suspects = rows.schema, dict[str, str]()
+    for name, cause in _suspects(rows, labels):
+        suspects.setdefault(name, cause)
+    if not suspects:
+        return
+    (first, cause), *others = suspects.items()
+    also = f" (also suspect: {listed([name for name, _ in others], 8)})" if others else ""
+    raise UserError(
+        f"{rows.linked.sheets[schema.level].name}: {first!r} {cause}, so as a feature it may leak "
+        f"the label{also}. To leave it out, set data.inputs=[{_other_inputs(schema, [*suspects])}]"
+        "; if it is known before the label is, add it to that list"
+    )
+
+
+def _suspects(rows: GraphRows, labels: Array) -> Iterator[tuple[str, str]]:
+    """Yields features with the cause of suspicion."""
+    schema, level = rows.schema, rows.schema.level
+    names, parts = [], []
+    for kind in COLUMN_OF_KIND:
+        if fields := schema.of_kind(level, kind):
+            values = rows_of(rows.table[feature_column(level, kind)])
+            parts.append(
+                values if kind == "number" else np.where(values, values, np.float32("nan"))
+            )
+            names += [field.name for field in fields]
+    if not names:
+        return
+    for name in names:
+        if _is_named_like_a_label(name, names, [target.name for target in schema.targets]):
+            yield name, "is named like a label or the target"
+    # The shuffle also breaks ties in a feature, since a file is often sorted by its label.
+    size = max(MIN_SAMPLE, MAX_COMPARISONS // (len(names) * len(schema.targets)))
+    sample = np.random.default_rng(_SEED).permutation(len(labels))[:size]
+    features = np.hstack([part[sample] for part in parts])  # [R, F]
+    is_blank, order = np.isnan(features), features.T.argsort(kind="stable")  # [R, F], [F, R]
+    labels = labels[rows.linked.order[level]][sample]  # The features are sorted by graph.
+    for target, column in zip(schema.targets, labels.T, strict=True):
+        for index in np.flatnonzero(_shares_blanks(is_blank, np.isnan(column))):
+            yield names[index], f"is blank wherever the target {target.name!r} is"
+        classes = _binned(column) if target.kind == "regression" else column
+        for index in np.flatnonzero(_sorts_classes(order, classes)):
+            yield names[index], f"alone gives the target {target.name!r}"
+
+
+def _is_named_like_a_label(name: str, features: list[str], targets: list[str]) -> bool:
+    words = name_words(name)
+    # Beside an `x`, `y` is a coordinate.
+    is_y = words[:1] == ["y"] and not {f"x{name[1:]}", f"X{name[1:]}"} & {*features}
+    stems = [" ".join(name_words(target)) for target in targets]
+    has_target = any(len(stem) > 1 and f" {stem} " in f" {' '.join(words)} " for stem in stems)
+    return is_y or has_target or not _LABEL_WORDS.isdisjoint(words)
+
+
+def _shares_blanks(is_blank: Array, is_unlabelled: Array) -> Array:
+    """[F] Whether each feature is blank in all unlabelled rows, and not because it mostly is."""
+    count = int(is_unlabelled.sum())
+    if not MIN_BLANKS <= count < len(is_unlabelled):
+        return np.zeros(is_blank.shape[1], bool)
+    chance = is_blank[~is_unlabelled].mean(axis=0) ** count * is_blank.shape[1]
+    return is_blank[is_unlabelled].all(axis=0) & (chance < MAX_CHANCE)
+
+
+def _binned(values: Array) -> Array:
+    """[R] A value on the edge of a bin, such as a frequent 0, gets a bin of its own."""
+    if np.isnan(values).all():
+        return values
+    edges = np.nanquantile(values, np.arange(1, QUANTILES) / QUANTILES)
+    bins = edges.searchsorted(values, "left") + edges.searchsorted(values, "right")
+    return np.where(np.isnan(values), np.nan, bins)
+
+
+def _sorts_classes(order: Array, classes: Array) -> Array:
+    """[F] Whether sorting the rows by each feature also brings each class together.
+
+    This is a runs test: it counts how often the class changes from one row to the next, beyond
+    the least possible. So it finds recoded, scaled and monotone copies, and thresholds.
+    """
+    counts = np.unique(classes[~np.isnan(classes)], return_counts=True)[1]
+    total, least = counts.sum(), len(counts) - 1
+    if not total or (by_chance := total - (counts**2).sum() / total - least) < MIN_CHANGES:
+        return np.zeros(len(order), bool)
+    in_order = classes[order]
+    in_order = in_order[~np.isnan(in_order)].reshape(len(order), total)  # [F, L]
+    changes = (in_order[:, 1:] != in_order[:, :-1]).sum(axis=1) - least
+    return changes <= MAX_CHANGES_LEFT * by_chance
+
+
+def _other_inputs(schema: Schema, suspects: list[str]) -> str:
+    """The value of `data.inputs` that keeps all other features. A target's name keeps none."""
+    names = [f.name for fields in schema.features.values() for f in fields]
+    inputs = {}
+    for name in (name for name in names if name not in suspects):
+        pattern = re.sub(r"(?<=[^\d])\d+$", "*", name)
+        inputs[name if any(fnmatchcase(s, pattern) for s in suspects) else pattern] = None
+    shown = [*inputs][:30] + ["…"] * (len(inputs) > 30)
+    return ", ".join(shown or [schema.targets[0].name])
