@@ -12,6 +12,7 @@ from preprocess.common.errors import UserError
 from preprocess.common.release import release, require_release, this_host, unshared_storage_error
 from preprocess.common.storage import Location, checksum, fingerprint
 from preprocess.common.user_code import UserCode, is_user_class
+from preprocess.settings import DataSettings
 from preprocess.shards.columns import Array, count_items, rows_of
 from preprocess.shards.format import (
     FORMAT_VERSION,
@@ -48,6 +49,8 @@ class ShardBuild:
             **checks.checked_json(source, "describe"),
             **({"code": self._code.checksum} if self._code else {}),
         }
+        if is_user_class(source.settings.source):
+            self.description |= _undescribed_settings(source.settings, self.description)
         self.fingerprint = fingerprint([FORMAT_VERSION, self.description])
         self.folder = storage / "shards" / self.fingerprint
 
@@ -156,6 +159,15 @@ class ShardBuild:
 
     def _receipt_file(self, file: str) -> Location:
         return self.folder / RECEIPTS / f"{file}.json"
+
+
+def _undescribed_settings(settings: DataSettings, description: dict[str, Any]) -> dict[str, str]:
+    """A user's `describe` may forget a setting that its source reads, such as `data.options`.
+    Only their hash is kept, since an option may be a password."""
+    given = settings.without_paths()
+    if description.get("settings") == given or given.keys() <= {"source", "max_rows", "shard_rows"}:
+        return {}
+    return {"settings_hash": fingerprint(given)}
 
 
 def _record(

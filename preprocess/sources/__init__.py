@@ -17,7 +17,7 @@ from preprocess.shards.format import RowNote
 from preprocess.shards.reader import Split
 from preprocess.sources.overview import Overview
 
-ALL_ROWS_SCORED = "{} names no splits, so all its rows are scored, even any that training saw."
+ALL_ROWS_SCORED = "{} names no splits, so it is scored whole."
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,9 @@ class Source(ABC):
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
-        """Returns JSON of all that determines the shards: options, and checksums rather than paths.
-        Shards are reused while it stays the same. The key `dataset` names the data in reports."""
+        """Returns JSON of all that determines the shards, with checksums rather than paths. Shards
+        are reused while it, your code and the `data.` settings other than paths stay the same.
+        The key `dataset` names the data in reports."""
 
     @abstractmethod
     def pieces(self) -> Iterator[tuple[str, pa.Table]]:

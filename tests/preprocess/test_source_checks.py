@@ -142,3 +142,16 @@ def test_wrong_tables_are_named(tmp_path, tables, message):
     source = type("Mine", (GraphSource,), {"tables": lambda *_: tables})
     with pytest.raises(UserError, match=rf"^Mine\.tables: {message}"):
         source(DataSettings(source="graphs", path=str(tmp_path))).describe()
+
+
+def test_settings_that_describe_omits_still_name_the_shards(tmp_path):
+    methods = {"describe": lambda _: {}, "pieces": None, "convert": None}
+
+    def description(**keys):
+        source = type("Mine", (Source,), methods)(DataSettings(source="mine:Mine", **keys))
+        return str(ShardBuild(source, Location.of(tmp_path)).description)
+
+    changes = [{}, {"options": {"key": "first"}}, {"options": {"key": "second"}}, {"seed": 1}]
+    found = [description(**keys) for keys in changes]
+    assert len({*found}) == len(changes) and "first" not in found[1]
+    assert description(path="moved", **changes[1]) == found[1]
