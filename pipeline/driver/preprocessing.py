@@ -5,9 +5,11 @@ from typing import Any
 
 from pipeline.config.job import Job
 from pipeline.console import Console
+from pipeline.driver.first_release import stopped_run_of_first_release
 from pipeline.driver.summary import ROWS_SHOWN, first_shard_in, overview_of, summarise, summary_text
 from pipeline.executors import Executor
 from pipeline.runs.lock import driver_lock
+from pipeline.runs.run import Run
 from preprocess.build import ShardBuild
 from preprocess.common.errors import DamagedFile, UserError
 from preprocess.common.storage import Location
@@ -38,13 +40,34 @@ class Preprocessing:
                     raise damage_error(folder, damaged)
                 source = None
             else:
-                build = ShardBuild(open_source(data), self.storage, self.job.code)
-                folder, manifest = build.folder, self._existing(build) or self._write(build)
-                source = build.source
+                folder, manifest, source = self._from_source(data)
             if not self._done:
                 self._print_summary(folder, manifest, source)
             self._done[key] = folder, manifest
         return self._done[key]
+
+    def _from_source(self, data: DataSettings) -> tuple[Location, ShardManifest, Source | None]:
+        try:
+            build = ShardBuild(open_source(data), self.storage, self.job.code)
+        except UserError:  # Release 0.1.0 refused less.
+            if stopped := self._stopped_run():
+                return stopped.shards, stopped.manifest, None
+            raise
+        if not (build.folder / MANIFEST).is_file() and (stopped := self._stopped_run()):
+            return stopped.shards, stopped.manifest, None
+        return build.folder, self._existing(build) or self._write(build), build.source
+
+    def _stopped_run(self) -> Run | None:
+        if not self.for_training or self.job.is_repeated:
+            return None
+        run = stopped_run_of_first_release(self.job, self.storage)
+        if not run or self._damaged(run.shards, run.manifest):
+            return None
+        self.console.say(
+            f"Run {run.name} was stopped in release 0.1.0, and resumes with that release's split "
+            "and features. Once it has finished, this command starts a run with today's."
+        )
+        return run
 
     def _print_summary(
         self, folder: Location, manifest: ShardManifest, source: Source | None

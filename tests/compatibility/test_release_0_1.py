@@ -28,13 +28,12 @@ from pipeline.tracking.client import open_client
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
 from preprocess.shards.format import ShardManifest
-from tests.support import ROOT, local_executor, with_database
+from tests.support import ROOT, local_executor, run_of, with_database
 from tests.support.tolerance import TRAINING, same_metrics, within_rounding
 
 STORED = ROOT / "tests/compatibility/release_0_1/stored"
 CASES = ["pcqm4m", "table", "graphs", "hyperedges", "delaunay", "jets", "own_code"]
-NEW_SHARDS = ["table", "graphs"]  # They have classes, whose splits are now stratified.
-SAME_SHARDS = [case for case in CASES if case not in NEW_SHARDS]
+NEW_SHARDS = ["table", "graphs"]  # Today's reader would split or refuse their data.
 
 
 def recorded(folder):
@@ -113,10 +112,7 @@ def test_a_printed_job_means_the_same_run_and_the_same_data(name):
     assert job.data.model_dump(mode="json", exclude_defaults=True) == then["jobs"][name]["data"]
 
 
-@pytest.mark.parametrize(
-    ("case", "way"),
-    [*product(SAME_SHARDS, ["the same command"]), *product(CASES, ["its shards"])],
-)
+@pytest.mark.parametrize(("case", "way"), [*product(CASES, ["the same command", "its shards"])])
 def test_a_stopped_run_resumes_and_ends_where_it_did(case, way, projects, here):
     then = recorded(projects / case)
     shutil.copytree(projects / case, here, dirs_exist_ok=True)
@@ -139,15 +135,36 @@ def test_a_stopped_run_resumes_and_ends_where_it_did(case, way, projects, here):
     assert metrics == same_metrics(then["metrics"], rows["valid"], TRAINING)
 
 
+def test_a_stopped_run_of_the_shipped_job_resumes_until_it_has_finished(projects, here):
+    then = recorded(projects / "table")
+    shutil.copytree(projects / "table", here, dirs_exist_ok=True)
+    with_database(here / "work")
+    job = load_job("molecules", as_arguments(then["settings"]))
+
+    assert job.data.featuriser.canonical and run_of(job).name == then["run"]
+    (here / "work/runs" / then["run"] / "result.json").write_text("{}")
+    assert run_of(job).manifest.description["featuriser"]["canonical"]
+
+
 @pytest.mark.parametrize("case", NEW_SHARDS)
-def test_the_same_command_names_the_shards_that_resume_it(case, projects, here):
+@pytest.mark.parametrize("change", ["a setting", "the data"])
+def test_other_data_start_a_new_run_and_name_the_shards_of_the_old(case, change, projects, here):
     then, console = recorded(projects / case), Console(io.StringIO())
     shutil.copytree(projects / case, here, dirs_exist_ok=True)
     with_database(here / "work")
-    job = load_job(printed_job(then["job"]), as_arguments(then["settings"]))
+    settings = then["settings"] | ({"data.seed": 1} if change == "a setting" else {})
+    if change == "the data":
+        file, column = ("data.csv", "kelvin") if case == "table" else ("data/nodes.csv", "hint")
+        pd.read_csv(file).assign(**{column: lambda rows: rows.index % 2}).to_csv(file, index=False)
+    elif case == "graphs":  # Its `hint` gives the target, which only the stopped run may ignore.
+        with pytest.raises(UserError, match="'hint' alone gives the target"):
+            run_of(load_job(printed_job(then["job"]), as_arguments(settings)))
+        settings["data.inputs"] = "hint"
+    job = load_job(printed_job(then["job"]), as_arguments(settings))
 
-    prepare_runs(job, console, local_executor())
+    (run,), _ = prepare_runs(job, console, local_executor())
 
+    assert run.name != then["run"]
     assert f"data.path={here}/work/shards/{then['shards']} " in console.stream.getvalue()
 
 

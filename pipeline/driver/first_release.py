@@ -1,0 +1,46 @@
+"""Finds a run that release 0.1.0 left unfinished, so that the same command resumes it although
+its data are now split or featurised otherwise."""
+
+from contextlib import suppress
+from typing import Any
+
+from pipeline.config.job import Job
+from pipeline.driver.stored_shards import stopped_runs
+from pipeline.runs.run import Run
+from preprocess.build import ShardBuild
+from preprocess.common.errors import UserError
+from preprocess.common.storage import Location
+from preprocess.sources import open_source
+
+_LATER_KEYS = {"stratified", "split_by_parent", "settings_hash", "label_settings"}
+
+
+def stopped_run_of_first_release(job: Job, storage: Location) -> Run | None:
+    for run in stopped_runs(job, storage):
+        is_first_release = "nodes" not in run.manifest.shards[0].model_fields_set  # A later key.
+        with suppress(UserError):
+            if is_first_release and _has_same_data(job, storage, run.manifest.description):
+                return run
+    return None
+
+
+def _has_same_data(job: Job, storage: Location, then: dict[str, Any]) -> bool:
+    data = job.data
+    if then["source"] != data.source:
+        return False
+    if "schema" in then:
+        from preprocess.sources.graphs.schema import Schema
+        from preprocess.sources.graphs.source import GraphSource
+
+        source = open_source(data)
+        return (
+            isinstance(source, GraphSource)
+            and then["settings"] == data.without_paths()
+            and then["content"] == source.first_release_content(Schema(**then["schema"]))
+        )
+    former: dict[str, Any] = {"featuriser": data.featuriser.model_copy(update={"canonical": False})}
+    if data.source == "table":  # That release read whole numbers as amounts.
+        amounts = [name for name, kind in then["kinds"].items() if kind == "regression"]
+        former["numbers"] = [name for name in amounts if name not in data.categories]
+    now = ShardBuild(open_source(data.model_copy(update=former)), storage, job.code).description
+    return then == {key: now[key] for key in now if key in then or key not in _LATER_KEYS}
