@@ -6,7 +6,8 @@ from pathlib import Path
 os.environ.pop("RAY_ADDRESS", None)
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("MLFLOW_REGISTRY_URI", None)
-# Several tests share the cores, so an idle thread must not spin. Both are read on import.
+# Several tests share the cores, so a run takes one thread, and an idle thread must not spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 

@@ -1,5 +1,6 @@
 """Preprocesses and trains in the calling process, with one DeepSpeed worker and no Ray."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -36,13 +37,15 @@ class LocalExecutor:
         if settings.gpu is True and not has_gpu:
             raise UserError("train.gpu=true needs a GPU, and torch finds none on this machine")
         gpu = has_gpu and settings.gpu is not False
+        # With this variable, a scheduler or the user says that the cores are shared.
+        is_limited = "OMP_NUM_THREADS" in os.environ
+        threads = torch.get_num_threads() if is_limited else threads_per_worker(1)
         self.console.say(
             f"Training run {run.name} in this process, on the {'GPU' if gpu else 'CPU'}."
         )
         try:
             with ExitStack() as stack:
-                threads = settings.threads or threads_per_worker(1)
-                device = stack.enter_context(single_process_group(gpu, threads))
+                device = stack.enter_context(single_process_group(gpu, settings.threads or threads))
                 from pipeline.training.worker import work
 
                 work(run, Ranks(), device, _Channel(self, run, lock, stack))

@@ -27,7 +27,8 @@ from pipeline.executors import choice
 from pipeline.interrupts import Interrupts, InterruptsBetweenImports
 from pipeline.tracking.client import mlflow, open_client
 from pipeline.tracking.store import creating_database
-from tests.support import QUIET, assert_one_whole_run, run_of
+from pipeline.training.environment import usable_cores
+from tests.support import QUIET, assert_one_whole_run, run_of, with_database
 from tests.support.molecule_tables import SMALL, write_measurements
 
 
@@ -37,7 +38,7 @@ def settings(tmp_path_factory):
     return dict(setting.split("=") for setting in SMALL) | {
         "data.path": write_measurements(folder / "table.csv"),
         "data.targets": ["logD"],
-        "workdir": folder / "work",
+        "workdir": with_database(folder / "work"),
         "train": {"steps": np.int64(12), "log_every": 1},
     }
 
@@ -159,6 +160,18 @@ def test_the_callers_autocast_device_and_tracking_uri_change_no_result(settings,
         predictions = again.model(["CCO"])
         assert torch.is_autocast_enabled("cpu") and torch.empty(0).is_meta
     assert again.metrics == plain.metrics and predictions.equals(plain.model(["CCO"]))
+
+
+@pytest.mark.parametrize("is_limited", [True, False])
+def test_a_run_takes_every_core_unless_omp_num_threads_is_set(settings, monkeypatch, is_limited):
+    def stop(*_):
+        raise pipeline.RunError(f"{torch.get_num_threads()} threads")
+
+    monkeypatch.setattr(TrainingBar, "show", stop)
+    if not is_limited:
+        monkeypatch.delenv("OMP_NUM_THREADS")
+    with pytest.raises(pipeline.RunError, match=f"^{1 if is_limited else usable_cores()} threads"):
+        pipeline.run("molecules", settings | {"seed": 3, "train.threads": None})
 
 
 def test_it_runs_outside_the_main_thread_and_with_zero(settings):
