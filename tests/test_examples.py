@@ -12,9 +12,10 @@ import torch
 import pipeline
 from pipeline.config.load import load_job
 from pipeline.inference.evaluation import evaluate
+from pipeline.runs.stored_model import StoredModel
 from pipeline.training.worker import new_model
 from preprocess.common.errors import UserError
-from tests.support import QUIET, ROOT, run_of
+from tests.support import QUIET, ROOT, run_of, with_database
 from tests.support.graph_tables import communities, graph_run, write_tables
 from tests.support.hypergraphs import clustered, hypergraph_run, write_lines
 from tests.support.plain import trained
@@ -39,8 +40,27 @@ def edit(old, new, file="trail_slope.py"):
     Path(file).write_text(text.replace(old, new))
 
 
-def test_the_residual_encoder_learns_and_predicts():
-    model = trained(run := example_run("residual_encoder"))
+@pytest.fixture(scope="module")
+def readme(tmp_path_factory):
+    """The folder in which the README's commands have run."""
+    folder = tmp_path_factory.mktemp("readme")
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    (script,) = re.findall(r"```sh\n(.*?)```", (ROOT / "examples/README.md").read_text(), re.S)
+    with_database(folder / "hot-work")
+    options = {"env": os.environ | ACTIVATED, "capture_output": True, "text": True}
+    done = subprocess.run(["bash", "-ec", script], cwd=folder, **options)
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+def trained_by(readme, name):
+    run = example_run(name, f"workdir={readme}/hot-work")
+    return run, StoredModel.read(run.model, run.job.code)
+
+
+@pytest.mark.cluster
+def test_the_residual_encoder_learns_and_predicts(readme):
+    run, model = trained_by(readme, "residual_encoder")
 
     metrics = evaluate([model], None, "valid", run.job, QUIET)["metrics"]
     assert metrics["valid_mae"] < 0.75 * metrics["valid_trivial_mae"]
@@ -60,8 +80,9 @@ def test_the_residual_encoder_serves_the_other_tasks(tmp_path):
         assert "ResidualEncoder" in str(trained(run).build())
 
 
-def test_the_own_task_learns_and_predicts():
-    model = trained(run := example_run("trail_slope"))
+@pytest.mark.cluster
+def test_the_own_task_learns_and_predicts(readme):
+    run, model = trained_by(readme, "trail_slope")
 
     rows = run.open_split("valid").tables[0]
     slopes = rows["slope"].to_numpy()
@@ -106,11 +127,7 @@ def test_a_member_that_training_needs_is_named(member):
 
 
 @pytest.mark.cluster
-def test_the_commands_of_the_readme(tmp_path):
-    (script,) = re.findall(r"```sh\n(.*?)```", (ROOT / "examples/README.md").read_text(), re.S)
-    options = {"env": os.environ | ACTIVATED, "capture_output": True, "text": True}
-    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, **options)
-    assert done.returncode == 0, done.stderr
-    hexane, nitrobenzene = pd.read_csv(tmp_path / "gaps.csv")["prediction"]
-    gentle, steep = pd.read_csv(tmp_path / "slopes.csv")["prediction"]
+def test_the_commands_of_the_readme(readme):
+    hexane, nitrobenzene = pd.read_csv(readme / "gaps.csv")["prediction"]
+    gentle, steep = pd.read_csv(readme / "slopes.csv")["prediction"]
     assert hexane > nitrobenzene and gentle < steep
