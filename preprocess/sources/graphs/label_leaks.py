@@ -116,7 +116,7 @@ def _sorts_classes(order: Array, classes: Array) -> Array:
 def _other_inputs(schema: Schema, suspects: list[str]) -> str:
     """The value of `data.inputs` that keeps all other features. A target's name keeps none."""
     names = [f.name for fields in schema.features.values() for f in fields]
-    inputs = {}
+    inputs: dict[str, None] = {}
     for name in (name for name in names if name not in suspects):
         pattern = re.sub(r"(?<=[^\d])\d+$", "*", name)
         inputs[name if any(fnmatchcase(s, pattern) for s in suspects) else pattern] = None
