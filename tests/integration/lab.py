@@ -191,7 +191,7 @@ class Lab(ExitStack):
             ip("address", "add", f"{SERVERS}/24", "dev", "bridge0")
 
     def hot(self, *arguments, env=None, **options):
-        return hot(*arguments, env=self.environment | (env or {}), cwd=self.folder, **options)
+        return hot(*arguments, added_env=self.environment | (env or {}), cwd=self.folder, **options)
 
     def _start(self, *options):
         self.nodes.append(Node(next(self._numbers), self.folder, self.environment, options))

@@ -1,9 +1,11 @@
 """Real processes that start at once: each is a fork of a server that has done the slow imports."""
 
 import atexit
+import ctypes
 import multiprocessing
 import os
 import sys
+import threading
 from contextlib import ExitStack, chdir
 from functools import cache
 from multiprocessing import forkserver
@@ -25,18 +27,20 @@ PRELOADED = [
     "pipeline.inference.evaluation",
     "pipeline.inference.file_prediction",
     "pipeline.tasks.molecules.task",
+    "deepspeed.runtime.zero.muon.muon_optimizer",  # ZeRO imports it, and with it Inductor.
+    "matplotlib.backends.backend_agg",
     "matplotlib.figure",
     "mlflow.pyfunc",
     "mlflow.store.tracking.sqlalchemy_store",
     "mlflow.store.model_registry.sqlalchemy_store",
     "torch._dynamo",
+    "torch_geometric",  # ogb.lsc imports it.
     "tests.support",
 ]
 
 
 @cache
 def start_fork_server():
-    """Its forks are in the network namespace that it was started in."""
     forkserver.set_forkserver_preload(PRELOADED)
     with chdir(ROOT), patch.dict(os.environ, STARTING_ENVIRONMENT | ON_CPU, clear=True):
         forkserver.ensure_running()
@@ -44,7 +48,7 @@ def start_fork_server():
 
 class Fork(ExitStack):
     """Calls a function in a process that leads its own process group, and that ends with the block.
-    `env` adds to the environment."""
+    `env` adds to the environment. It shares the calling thread's network namespace."""
 
     def __init__(self, function, *arguments, cwd=".", env=None):
         super().__init__()
@@ -53,8 +57,9 @@ class Fork(ExitStack):
         for name in ("stdout", "stderr"):
             (self._folder / name).touch()
         environment = os.environ | ON_CPU | (env or {})
+        network = Path(f"/proc/{os.getpid()}/task/{threading.get_native_id()}/ns/net")
         self._process = multiprocessing.get_context("forkserver").Process(
-            target=_enter, args=(self._folder, cwd, environment, function, arguments)
+            target=_enter, args=(self._folder, cwd, environment, network, function, arguments)
         )
         self._process.start()
         self.pid = self._process.pid
@@ -88,7 +93,10 @@ def _hot(*arguments):
     main()
 
 
-def _enter(folder, cwd, environment, function, arguments):
+def _enter(folder, cwd, environment, network, function, arguments):
+    if network.exists() and network.readlink() != Path("/proc/self/ns/net").readlink():
+        with network.open() as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
     os.setpgrp()
     os.chdir(cwd)
     os.environ.update(environment)
