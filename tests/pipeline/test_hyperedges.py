@@ -22,7 +22,7 @@ from pipeline.tasks.hyperedges.graph import TrainingGraph
 from pipeline.training.worker import new_model
 from preprocess.common.errors import UserError
 from preprocess.sources import open_source
-from preprocess.sources.hypergraphs.held_out import stored_negatives
+from preprocess.sources.hypergraphs.held_out import MATCHED, stored_negatives
 from preprocess.sources.hypergraphs.node_sets import NodeSets
 from tests.support import QUIET, run_of
 from tests.support.hypergraphs import clustered, hypergraph_run, write_lines
@@ -154,10 +154,12 @@ def test_a_model_that_ignored_times_is_evaluated_on_the_split_that_it_had(tmp_pa
         evaluate(run, model, hypergraph_run(file, tmp_path).shards)
 
 
-def test_random_hyperedges_score_at_chance(tmp_path):
-    """Few pairs ever meet, and there are copies, so that a test hyperedge in the counts shows."""
+@pytest.mark.parametrize("nodes", [200, 5000])
+def test_random_hyperedges_score_at_chance(tmp_path, nodes):
+    """Few pairs ever meet, and there are copies, so that a test hyperedge in the counts shows.
+    Of 5,000 nodes, most that a held-out hyperedge names have no training hyperedge."""
     random = np.random.RandomState(0)
-    drawn = [random.permutation(200)[: random.randint(2, 5)].tolist() for _ in range(1200)]
+    drawn = [random.permutation(nodes)[: random.randint(2, 5)].tolist() for _ in range(1200)]
     file = write_lines(tmp_path / "data", drawn + drawn[:600])
     short = ["train.steps=40", "train.validate_every=20", "model.width=16"]
     run = run_of(load_job("hypergraph", [f"data.path={file}", f"workdir={tmp_path}", *short]))
@@ -165,6 +167,39 @@ def test_random_hyperedges_score_at_chance(tmp_path):
     for scorer in ("", "pair_counts_", "shared_neighbours_"):
         assert metrics[f"test_{scorer}auc"] == pytest.approx(0.5, abs=0.06)  # 3 standard errors
         assert metrics[f"test_{scorer}aupr"] == pytest.approx(1 / 6, abs=0.04)
+
+
+def test_negatives_keep_a_members_status_unless_they_follow_the_paper(tmp_path):
+    random = np.random.RandomState(0)
+    drawn = [random.permutation(600)[:3].tolist() for _ in range(200)]
+    file, other = write_lines(tmp_path / "data", drawn), write_lines(tmp_path / "more", drawn[::-1])
+    tasks = []
+    for settings in ([], COPIES):
+        run = hypergraph_run(file, tmp_path, *settings)
+        task, model = new_model(run)
+        tasks.append(task)
+        step = run.open_split("train").take(np.arange(16))
+        (by_name,) = task.labelled_rows(str(other), "test", model)
+        held_out = [by_name.table, *(run.open_split(s).tables[0] for s in ("valid", "test"))]
+        batches = [task.collate(rows, model) for rows in held_out]
+        for batch in batches + task.collate_step([step], model, Step(0, lambda r=step: r, False)):
+            is_seen = batch.nodes.degrees[batch.structure.target.members.nodes, 0] > 0
+            seen = is_seen.view(-1, 6, 3).sum(2)
+            assert (seen == seen[:, :1]).all() == (not settings)
+    with pytest.raises(UserError, match="negatives are easier"):
+        tasks[0].metric_to_compare(tasks[1])
+
+
+def test_shards_without_matched_negatives_serve_only_the_papers_protocol(tmp_path, monkeypatch):
+    write_lines(tmp_path / "data/train.txt", HYPEREDGES[:60])
+    write_lines(tmp_path / "data/test.txt", [[0, "stranger"]])
+    paper = hypergraph_run(tmp_path / "data", tmp_path, *COPIES)
+    monkeypatch.setattr(preprocessing, "open_source", lambda d: open_source(d).without_times())
+    with pytest.raises(UserError, match="negatives flatter the score"):
+        new_model(hypergraph_run(tmp_path / "data", tmp_path))
+    former = hypergraph_run(tmp_path / "data", tmp_path, *COPIES)
+    (then,), (now,) = (each.open_split("test").tables for each in (former, paper))
+    assert former.shards != paper.shards and now.select(then.column_names).equals(then)
 
 
 def test_a_node_seen_only_in_the_test_split_is_scored_and_counted(run, model, tmp_path):
@@ -181,7 +216,8 @@ def test_held_out_negatives_are_no_hyperedges_and_new_rows_are_marked(run):
         [NodeSets.from_column(t["members"]).keys() for s in rows.values() for t in s]
     )
     (test,) = rows["test"]
-    assert not np.isin(stored_negatives(test).keys(), true).any()
+    for prefix in ("", MATCHED):
+        assert not np.isin(stored_negatives(test, prefix).keys(), true).any()
     assert test["is_new"].to_pylist() == [0] * 5 + [1] * 41
 
 

@@ -47,6 +47,19 @@ def test_nine_negatives_in_ten_have_one_new_member_at_any_place():
     assert draw([[0, 1, 2]], types, seed=1) != negatives[:NEGATIVES].tolist()
 
 
+def test_a_matched_negative_keeps_type_and_status_unless_its_pools_hold_none():
+    nodes = np.arange(NODES)
+    types, status = nodes % 2, np.digitize(nodes, [20, 28])  # trained, known, one unknown of a type
+    lists = [[0, 1], [2, 21], [22, 23], [4, 29], [28, 29]]
+    sampler = NegativeSampler(types, np.unique(sets_of(lists).keys())).matched(nodes < 20, 28)
+    drawn = sampler.draw(sets_of(lists), np.arange(5), 0).members.reshape(5, NEGATIVES, 2)
+    positives = np.array(lists)[:, None]
+    assert (types[drawn] == types[positives]).all() and (drawn != positives).any(2).all()
+    assert (status[drawn] == status[positives])[:4].all()
+    alone = sampler.draw(sets_of(lists[4:]), np.array([4]), 0)
+    assert alone.members.tolist() == drawn[4].ravel().tolist()
+
+
 def test_the_one_free_set_is_found_and_none_is_an_error():
     triples, types = [[0, 1, 2], [0, 1, 3], [0, 2, 3], [1, 2, 3]], np.zeros(4, int)
     assert {frozenset(negative) for negative in draw(triples[:3], types)} == {frozenset([1, 2, 3])}

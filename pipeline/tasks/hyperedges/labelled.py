@@ -23,10 +23,10 @@ from preprocess.sources.hypergraphs.splits import given_splits
 def source_like_training(path: str, trained: dict[str, Any]) -> HypergraphSource:
     """A model of release 0.1.0 knows its files by a fingerprint in which times play no part."""
     source = HypergraphSource(DataSettings(source="hypergraph", path=path, **trained["settings"]))
-    if source.describe()["content"] == trained["content"]:
+    if source.checksums()[0] == trained["content"]:
         return source
     timeless = source.without_times()
-    return timeless if timeless.describe()["content"] == trained["content"] else source
+    return timeless if timeless.checksums()[0] == trained["content"] else source
 
 
 def read_labelled(
@@ -36,7 +36,7 @@ def read_labelled(
     trained = spec["data"]
     source = source_like_training(path, trained)
     settings = source.settings
-    if source.describe()["content"] != trained["content"]:
+    if source.checksums()[0] != trained["content"]:
         remark = None if "split" in source.listing.hyperedges else ALL_ROWS_SCORED.format(path)
         yield replace(_by_name(source.listing, split, spec, stored, settings.seed), remark=remark)
         return
@@ -68,11 +68,13 @@ def _by_name(
         chosen = np.flatnonzero(given_splits(listing.hyperedges) == split)
     sets, errors = lookup.look_up([names[index] for index in chosen])
     rows, graph = listing.hyperedges["row"].to_numpy()[chosen], stored.graph
+    sampler = NegativeSampler(types, np.union1d(graph.keys, sets.keys()))
     held_out = HeldOut(
-        NegativeSampler(types, np.union1d(graph.keys, sets.keys())),
+        sampler,
         seed,
         count_pairs(graph.hyperedges, graph.copies, len(types)),
         first_occurrences(sets.keys(), graph.keys),
+        None if stored.is_trained.all() else sampler.matched(stored.is_trained, stored.known_nodes),
     )
     table = numbered_rows(sets, rows[np.array([not error for error in errors], bool)])
     notes = [RowNote(row=row, reason=why) for row, why in zip(rows, errors, strict=True) if why]

@@ -73,6 +73,11 @@ class StoredGraph(nn.Module):
         return self.arrays["types"][self.arrays["places"]]
 
     @cached_property
+    def is_trained(self) -> Array:
+        """Whether each node, known or not, is in a training hyperedge."""
+        return self.graph.hyperedges.covers(len(self.places))
+
+    @cached_property
     def arrays(self) -> dict[str, Array]:
         """CPU copies of the buffers, for the loader. They are cached, so load the weights first."""
         return {

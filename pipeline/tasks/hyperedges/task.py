@@ -21,10 +21,10 @@ from pipeline.tasks.hyperedges.candidates import NodeLookup
 from pipeline.tasks.hyperedges.model import HyperedgeModel
 from pipeline.tasks.hyperedges.stored import GraphSizes
 from preprocess.common.errors import UserError
-from preprocess.shards.columns import column_matrix
+from preprocess.shards.columns import Array, column_matrix
 from preprocess.shards.format import NODES, ShardManifest
 from preprocess.sources import Converted, Source
-from preprocess.sources.hypergraphs.held_out import CANDIDATES, stored_negatives
+from preprocess.sources.hypergraphs.held_out import CANDIDATES, MATCHED, stored_negatives
 from preprocess.sources.hypergraphs.negatives import NEGATIVES, NegativeSampler, with_negatives
 from preprocess.sources.hypergraphs.node_sets import NodeSets
 from preprocess.sources.hypergraphs.pairs import BASELINES
@@ -44,6 +44,7 @@ class HyperedgePrediction(Task[CandidateBatch]):
         self.config = ModelSettings(**spec["architecture"])
         self.is_ordered = bool(spec["roles"])
         self.score_copies: bool = spec.get("score_copies", True)  # Release 0.1.0 did.
+        self.match_negatives: bool = spec.get("match_negatives", False)
         self.question = "hyperedges", spec["roles"] or []
 
     @classmethod
@@ -52,6 +53,8 @@ class HyperedgePrediction(Task[CandidateBatch]):
         return {
             "architecture": job.model.model_dump(),
             "score_copies": job.train.score_copies,
+            "match_negatives": not job.train.score_copies,  # The paper does not.
+            "has_unseen_nodes": manifest.description.get("matched_negatives", False),
             "data": {
                 key: manifest.description[key] for key in ("content", "node_table", "settings")
             },
@@ -79,6 +82,8 @@ class HyperedgePrediction(Task[CandidateBatch]):
         aliases = nodes["alias"].to_pylist()
         self.spec |= {"names": nodes["name"].to_pylist(), "aliases": aliases * any(aliases)}
         model.stored.fill(nodes, NodeSets.from_column(read("train")["members"]))
+        if self.match_negatives:  # Refuses shards that lack them before training starts.
+            self._negatives_prefix(read("valid"), model)
 
     def collate(
         self, rows: pa.Table, model: HyperedgeModel, bucketed: bool = False
@@ -88,27 +93,45 @@ class HyperedgePrediction(Task[CandidateBatch]):
         if len(rows) and "negatives" not in rows.column_names:
             raise UserError("only the splits valid and test hold negatives to evaluate against")
         if "negatives" in rows.column_names:
-            positives = with_negatives(positives, stored_negatives(rows), self.is_ordered)
-            stored = {name: column_matrix(rows[name]) for name in BASELINES}
+            prefix = self._negatives_prefix(rows, model)
+            positives = with_negatives(positives, stored_negatives(rows, prefix), self.is_ordered)
+            stored = {name: column_matrix(rows[prefix + name]) for name in BASELINES}
             stored |= {name: rows[name].to_numpy() for name in ("row", "is_new")}
             true = NodeSets.from_column(rows["members"])
             stored |= {"members": true.members, "size": true.sizes}
         return replace(self._batches(model, [positives])[0], stored=stored)
 
+    def _negatives_prefix(self, rows: pa.Table, model: HyperedgeModel) -> str:
+        """Chooses between the paper's negatives and the matched ones."""
+        if not self.match_negatives or model.stored.is_trained.all():
+            return ""
+        if MATCHED + "negatives" not in rows.column_names:
+            raise UserError(
+                "these shards are of release 0.1.0, whose negatives flatter the score if a node "
+                "has no training hyperedge; give the data that they were made from, or train "
+                "with train.score_copies=true for the paper's protocol"
+            )
+        return MATCHED
+
     def collate_step(
         self, parts: list[pa.Table], model: HyperedgeModel, step: Step
     ) -> list[CandidateBatch]:
-        stored = model.stored
-        sampler = NegativeSampler(stored.node_types[: stored.known_nodes], stored.graph.keys)
+        stored, graph, known = model.stored, model.stored.graph, model.stored.known_nodes
+        counts = None
+        if self.config.hyperedges.hide_batch:
+            # Test hyperedges are not in the pair counts, so mask this step's positives in them too.
+            counts = graph.counts_without(NodeSets.from_column(step.all_rows()["members"]))
+        sampler = NegativeSampler(stored.node_types[:known], graph.keys)
+        if self.match_negatives and not stored.is_trained[:known].all():
+            # A node whose hyperedges are all masked looks unseen, so it is matched as one.
+            degrees = graph.degrees(graph.counts if counts is None else counts)
+            sampler = sampler.matched(degrees[:known, 0] > 0, known)
         candidates = []
         for rows in parts:
             positives = NodeSets.from_column(rows["members"])
             negatives = sampler.draw(positives, rows["number"].to_numpy(), step.seed)
             candidates.append(with_negatives(positives, negatives, self.is_ordered))
-        # Test hyperedges are not in the pair counts, so mask this step's positives in them too.
-        mask = self.config.hyperedges.hide_batch
-        masked = NodeSets.from_column(step.all_rows()["members"]) if mask else None
-        return self._batches(model, candidates, masked)
+        return self._batches(model, candidates, counts)
 
     def loss(self, output: Tensor, batch: CandidateBatch) -> Tensor:
         """Binary cross-entropy, in which a row's positive weighs as much as all its negatives."""
@@ -123,6 +146,13 @@ class HyperedgePrediction(Task[CandidateBatch]):
         return reports.metrics(outputs, self.score_copies)
 
     def metric_to_compare(self, other: Self) -> str:
+        has_unseen_nodes = any(task.spec.get("has_unseen_nodes") for task in (self, other))
+        if has_unseen_nodes and self.match_negatives != other.match_negatives:
+            raise UserError(
+                "only one version follows the paper's protocol (train.score_copies, or release "
+                "0.1.0), whose negatives are easier on these data, so the scores cannot be "
+                "compared; train both alike, or promote without --if-better"
+            )
         return "aupr" if self.score_copies == other.score_copies else "new_aupr"
 
     def write_artifacts(self, split: str, outputs: Outputs, folder: Path) -> list[str]:
@@ -179,9 +209,11 @@ class HyperedgePrediction(Task[CandidateBatch]):
         for mine, other in zip(self.labelled_rows(path, split, model), led, strict=True):
             rows = mine.table
             if len(rows) and len(rows) == len(other.table):
-                drawn = NodeSets.from_column(other.table["negatives"])
+                source = leader._negatives_prefix(other.table, leader_model) + "negatives"
+                target = self._negatives_prefix(rows, model) + "negatives"
+                drawn = NodeSets.from_column(other.table[source])
                 negatives = NodeSets(renumbered[drawn.members], drawn.sizes).to_column()
-                rows = rows.drop_columns("negatives").append_column("negatives", negatives)
+                rows = rows.drop_columns(target).append_column(target, negatives)
             yield Converted(rows, mine.rejected, mine.excused, mine.remark)
 
     def _nodes(self, model: HyperedgeModel) -> list[tuple[str, str]]:
@@ -200,10 +232,11 @@ class HyperedgePrediction(Task[CandidateBatch]):
         return Converted(rows, [], [])
 
     def _batches(
-        self, model: HyperedgeModel, parts: list[NodeSets], masked: NodeSets | None = None
+        self, model: HyperedgeModel, parts: list[NodeSets], masked: Array | None = None
     ) -> list[CandidateBatch]:
+        """`masked`: pair counts to use in place of the whole training split's."""
         graph, arrays, settings = model.stored.graph, model.stored.arrays, self.config.hyperedges
-        counts = graph.counts if masked is None else graph.counts_without(masked)
+        counts = graph.counts if masked is None else masked
         nodes = model.whole_input if masked is None else model.input_from(counts)
         one_set = Structure.from_tables(torch.zeros(graph.nodes, dtype=torch.int64), 1, {})
         batches = []

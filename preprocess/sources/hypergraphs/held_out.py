@@ -12,9 +12,10 @@ from scipy.sparse import csr_array
 from preprocess.shards.columns import Array, list_column, matrix_column, narrow
 from preprocess.sources.hypergraphs.negatives import NEGATIVES, NegativeSampler, with_negatives
 from preprocess.sources.hypergraphs.node_sets import NodeSets
-from preprocess.sources.hypergraphs.pairs import baseline_scores
+from preprocess.sources.hypergraphs.pairs import BASELINES, baseline_scores
 
 CANDIDATES = 1 + NEGATIVES  # of a row
+MATCHED = "matched_"  # starts the names of the columns from `NegativeSampler.matched`
 
 
 @dataclass(frozen=True)
@@ -23,23 +24,26 @@ class HeldOut:
     seed: int
     pair_counts: csr_array  # [N, N] of the training split
     is_new: Array  # [E] for each row of the split
+    matched: NegativeSampler | None  # None if every node is in a training hyperedge
 
     def complete(self, rows: pa.Table) -> pa.Table:
         """Adds negatives and baseline scores to rows that have `row`, `number` and `members`."""
-        positives = NodeSets.from_column(rows["members"])
-        negatives = self.sampler.draw(positives, rows["number"].to_numpy(), self.seed)
-        scores = baseline_scores(self.pair_counts, with_negatives(positives, negatives, False))
-        added = {
-            "negatives": list_column(
-                positives.sizes * NEGATIVES, pa.array(narrow(negatives.members))
-            ),
-            "is_new": self.is_new[rows["number"].to_numpy()].astype(np.uint8),
-            **{
-                name: matrix_column(values.astype(np.float32).reshape(-1, CANDIDATES))
-                for name, values in scores.items()
-            },
-        }
+        added = self._drawn(rows, self.sampler)
+        added["is_new"] = self.is_new[rows["number"].to_numpy()].astype(np.uint8)
+        added = {name: added[name] for name in ("negatives", "is_new", *BASELINES)}
+        if self.matched:
+            added |= {MATCHED + name: v for name, v in self._drawn(rows, self.matched).items()}
         return pa.table({name: rows[name] for name in rows.column_names} | added)
+
+    def _drawn(self, rows: pa.Table, sampler: NegativeSampler) -> dict[str, pa.Array]:
+        positives = NodeSets.from_column(rows["members"])
+        negatives = sampler.draw(positives, rows["number"].to_numpy(), self.seed)
+        scores = baseline_scores(self.pair_counts, with_negatives(positives, negatives, False))
+        members = pa.array(narrow(negatives.members))
+        return {"negatives": list_column(positives.sizes * NEGATIVES, members)} | {
+            name: matrix_column(values.astype(np.float32).reshape(-1, CANDIDATES))
+            for name, values in scores.items()
+        }
 
 
 def first_occurrences(keys: Array, old: Array) -> Array:
@@ -49,6 +53,6 @@ def first_occurrences(keys: Array, old: Array) -> Array:
     return is_first & ~np.isin(keys, old)
 
 
-def stored_negatives(rows: pa.Table) -> NodeSets:
-    joined = NodeSets.from_column(rows["negatives"])
+def stored_negatives(rows: pa.Table, prefix: str = "") -> NodeSets:
+    joined = NodeSets.from_column(rows[prefix + "negatives"])
     return NodeSets(joined.members, (joined.sizes // NEGATIVES).repeat(NEGATIVES))

@@ -3,8 +3,10 @@
 Shape letters: N nodes, E hyperedges.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count
+from typing import Self
 
 import numpy as np
 
@@ -15,12 +17,21 @@ from preprocess.sources.hypergraphs.node_sets import NodeSets, find, seeded, spl
 NEGATIVES = 5  # for each positive
 ONE_MEMBER_FRACTION = 0.9  # The other negatives have all their members replaced.
 _MAX_FAILED_DRAWS = 5000
+_MATCHED_ATTEMPTS = 64  # After so many, any node of the type will do.
 
 
 @dataclass(frozen=True)
 class NegativeSampler:
     types: Array  # [N] of every node that may be drawn
     forbidden: Array  # sorted keys of the hyperedges that must not be drawn
+    pools: Array | None = None  # [N] If given, a member is replaced by a node of the same pool.
+
+    def matched(self, is_trained: Array, known_nodes: int) -> Self:
+        """A sampler that also keeps each member's status: in a training hyperedge (`is_trained`,
+        [N]), in none, or unknown to the model. The data name a node because a hyperedge holds it,
+        so a member without a training hyperedge would otherwise give a held-out positive away."""
+        is_unknown = np.arange(len(self.types)) >= known_nodes
+        return replace(self, pools=3 * self.types + np.where(is_unknown, 2, is_trained))
 
     def draw(self, positives: NodeSets, numbers: Array, seed: int) -> NodeSets:
         """Draws `NEGATIVES` per positive. They depend only on it, its number and the seed.
@@ -31,14 +42,21 @@ class NegativeSampler:
         streams = seeded(numbers, seed)
         streams = (streams[:, None] + np.arange(NEGATIVES, dtype=np.uint64)).ravel()
         pending, failed = np.arange(len(negatives)), 0
-        while len(pending):
+        for attempt in count():
+            if not len(pending):
+                break
             streams[pending] = splitmix64(streams[pending])
-            drawn = self._replace_members(negatives.take(pending), streams[pending])
+            # Small pools may hold no negative, as when one hyperedge has all the unseen nodes.
+            is_matched = self.pools is not None and attempt < _MATCHED_ATTEMPTS
+            pools = self._by_pool if is_matched else self._by_type
+            drawn = _replace_members(negatives.take(pending), streams[pending], *pools)
             is_good = (find(self.forbidden, drawn.keys()) < 0) & ~drawn.repeats_a_node()
             accepted = drawn.members[is_good[drawn.owners]]
             negatives.members[negatives.positions(pending[is_good])] = accepted
             pending, failed = pending[~is_good], 0 if is_good.any() else failed + len(pending)
-            if failed > _MAX_FAILED_DRAWS:
+            if is_matched:
+                failed = 0
+            elif failed > _MAX_FAILED_DRAWS:
                 raise UserError(
                     f"no negative exists for a hyperedge of {negatives.sizes[pending[0]]} nodes: "
                     f"all or nearly all such sets of the {len(self.types)} nodes are hyperedges"
@@ -46,24 +64,30 @@ class NegativeSampler:
         return negatives
 
     @cached_property
-    def _by_type(self) -> NodeSets:
-        return NodeSets(self.types.argsort(kind="stable"), np.bincount(self.types))
+    def _by_type(self) -> tuple[NodeSets, Array]:
+        return _grouped(self.types)
 
-    def _replace_members(self, sets: NodeSets, streams: Array) -> NodeSets:
-        """`streams`: [E] random 64-bit numbers."""
-        high, low = np.divmod(streams, np.uint64(2**32))
-        replaces_all, chosen = (
-            high >= ONE_MEMBER_FRACTION * 2**32,
-            low.astype(np.int64) % sets.sizes,
-        )
-        indices = positions_in_runs(sets.sizes)
-        replaced = np.flatnonzero(replaces_all[sets.owners] | (indices == chosen[sets.owners]))
-        draws = splitmix64(streams[sets.owners[replaced]] ^ splitmix64(indices[replaced]))
-        by_type = self._by_type
-        types, members = self.types[sets.members[replaced]], sets.members.copy()
-        offsets = (draws >> np.uint64(1)).astype(np.int64) % by_type.sizes[types]
-        members[replaced] = by_type.members[by_type.starts[types] + offsets]
-        return NodeSets(members, sets.sizes)
+    @cached_property
+    def _by_pool(self) -> tuple[NodeSets, Array]:
+        assert self.pools is not None
+        return _grouped(self.pools)
+
+
+def _grouped(pool_of: Array) -> tuple[NodeSets, Array]:
+    return NodeSets(pool_of.argsort(kind="stable"), np.bincount(pool_of)), pool_of
+
+
+def _replace_members(sets: NodeSets, streams: Array, pools: NodeSets, pool_of: Array) -> NodeSets:
+    """`streams`: [E] random 64-bit numbers. `pool_of`: [N] each node's index in `pools`."""
+    high, low = np.divmod(streams, np.uint64(2**32))
+    replaces_all, chosen = high >= ONE_MEMBER_FRACTION * 2**32, low.astype(np.int64) % sets.sizes
+    indices = positions_in_runs(sets.sizes)
+    replaced = np.flatnonzero(replaces_all[sets.owners] | (indices == chosen[sets.owners]))
+    draws = splitmix64(streams[sets.owners[replaced]] ^ splitmix64(indices[replaced]))
+    pool, members = pool_of[sets.members[replaced]], sets.members.copy()
+    offsets = (draws >> np.uint64(1)).astype(np.int64) % pools.sizes[pool]
+    members[replaced] = pools.members[pools.starts[pool] + offsets]
+    return NodeSets(members, sets.sizes)
 
 
 def with_negatives(positives: NodeSets, negatives: NodeSets, ordered: bool) -> NodeSets:

@@ -81,6 +81,10 @@ class NodeSets:
     def sorted(self) -> Self:
         return type(self)(np.sort(self.owners << 32 | self.members) & 2**32 - 1, self.sizes)
 
+    def covers(self, nodes: int) -> Array:
+        """[nodes] Whether each node is in a hyperedge."""
+        return np.bincount(self.members, minlength=nodes) > 0
+
     def repeats_a_node(self) -> Array:
         """[E] Whether each hyperedge has a member twice."""
         twice = (np.diff(self.sorted().members) == 0) & (np.diff(self.owners) == 0)

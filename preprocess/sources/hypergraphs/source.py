@@ -38,22 +38,32 @@ class HypergraphSource(Source):
         return self.hypergraph.is_split_drawn
 
     def describe(self) -> dict[str, Any]:
-        # A model knows its training files by `content`, so that is what a new reading changes.
-        parts: list[Any] = ["revised"] * self.listing.is_revised + ["by time"] * self._is_resplit()
-        with self._files() as (files, nodes):
-            for file in files:  # In a folder, a file's name can determine its role.
-                parts.append(
-                    [file.name.lower() * (len(files) > 1), checksum(read_bytes(file.path))]
-                )
-            node_table = nodes and checksum(read_bytes(nodes.path))
-        content = fingerprint(parts)
+        content, node_table = self.checksums()
         return {
             "dataset": f"hypergraph {content[:8]}",
             "content": content,
             "node_table": node_table,
             "reader_version": READER_VERSION,
             "settings": self.settings.model_dump(exclude=_LOCATION_KEYS, exclude_defaults=True),
+            **({"matched_negatives": True} if self.matches_negatives else {}),
         }
+
+    @cached_property
+    def matches_negatives(self) -> bool:
+        """Matching changes the negatives only if some node is in no training hyperedge."""
+        graph = self.hypergraph
+        return not graph.sets["train"].covers(len(graph.nodes)).all()
+
+    def checksums(self) -> tuple[str, str | None]:
+        """Of the hypergraph's files, and of `data.nodes`."""
+        # A model knows its training files by the first, so that is what a new reading changes.
+        parts: list[Any] = ["revised"] * self.listing.is_revised + ["by time"] * self._is_resplit()
+        with self._files() as (files, nodes):
+            for file in files:  # In a folder, a file's name can determine its role.
+                parts.append(
+                    [file.name.lower() * (len(files) > 1), checksum(read_bytes(file.path))]
+                )
+            return fingerprint(parts), checksum(read_bytes(nodes.path)) if nodes else None
 
     def _is_resplit(self) -> bool:
         """Whether release 0.1.0 split otherwise: its `auto` ignored times, and `time` cut ties."""
@@ -63,10 +73,12 @@ class HypergraphSource(Source):
         return self.settings.split == "auto" or bool(hyperedges["time"].duplicated().any())
 
     def without_times(self) -> "HypergraphSource":
+        """The source as release 0.1.0 read it, which also matched no negatives."""
         other, hyperedges = HypergraphSource(self.settings), self.listing.hyperedges
         other.listing = replace(
             self.listing, hyperedges=hyperedges.drop(columns="time", errors="ignore")
         )
+        other.matches_negatives = False
         return other
 
     def summary(self) -> dict[str, Any]:
@@ -121,7 +133,10 @@ class HypergraphSource(Source):
         keys = graph.sets[split].keys()
         sampler = NegativeSampler(types, np.union1d(old.keys(), keys))
         seed = 2 * self.settings.seed + (split == "test")
-        return HeldOut(sampler, seed, counts, first_occurrences(keys, old.keys()))
+        is_trained = graph.sets["train"].covers(len(types))
+        matched = sampler.matched(is_trained, graph.summary["known_nodes"])
+        is_new = first_occurrences(keys, old.keys())
+        return HeldOut(sampler, seed, counts, is_new, matched if self.matches_negatives else None)
 
     @contextmanager
     def _files(self) -> Iterator[tuple[list[File], File | None]]:
