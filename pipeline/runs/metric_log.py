@@ -11,6 +11,8 @@ from typing import TypedDict
 
 from preprocess.common.storage import Location
 
+SELECTION_SCORE = "selection_score"  # the selection metric, without the calibration rows
+
 
 class Record(TypedDict):
     step: int

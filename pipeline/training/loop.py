@@ -11,16 +11,12 @@ from torch import Tensor, nn
 from hot import seed_projections
 from pipeline.config.job import Recipe
 from pipeline.runs.checkpoints import Progress, Snapshot
+from pipeline.runs.metric_log import SELECTION_SCORE
 from pipeline.tasks import Task
 from pipeline.training.distributed import Ranks
 from pipeline.training.loader import Loader, derive_seed
 from pipeline.training.prefetch import prefetch
-from pipeline.training.scoring import (
-    SELECTION_SCORE,
-    gather_outputs,
-    selection_score,
-    split_metrics,
-)
+from pipeline.training.scoring import gather_outputs, selection_score, split_metrics
 
 Ending = Literal["finished", "stopped", "not finite"]
 

@@ -8,12 +8,12 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
+from pipeline.runs.metric_log import SELECTION_SCORE
 from pipeline.tasks import Outputs, Task
 from pipeline.training.distributed import Ranks
 
 # A task whose spec has this key reserves validation rows for its intervals: see `tasks.targets`.
 CALIBRATION_GROUPS = "calibration_groups"
-SELECTION_SCORE = "selection_score"
 
 
 @torch.no_grad()

@@ -2,7 +2,10 @@ import pytest
 
 from pipeline.config.load import load_job
 from pipeline.config.search import job_file, trial_job, trial_settings
+from pipeline.driver.tuning.trial import Trial
+from pipeline.runs.metric_log import MetricLogWriter
 from preprocess.common.errors import UserError
+from tests.support import small_run
 
 SPACE = ["tune.space.train.rate=log:1e-4..1e-2", "tune.space.model.layers=2..4"]
 
@@ -65,3 +68,13 @@ def test_the_printed_job_is_the_trials(tmp_path):
 def test_a_bad_space_is_refused_before_anything_starts(space, message):
     with pytest.raises(UserError, match=message):
         trial_settings(load_job("quickstart", [space]))
+
+
+def test_the_rows_that_set_the_intervals_choose_no_trial(pcqm, tmp_path):
+    trial = Trial([], run := small_run(pcqm, tmp_path), "valid_mae", 1)
+    log = MetricLogWriter(run.metric_log)
+    log.add(1, {"valid_mae": 1.0, "selection_score": 2.0})
+    log.flush()
+    assert trial.history() == {1: 2.0}
+    run.result_file.write_json({"metrics": {"valid_mae": 1.0}, "selection_score": 2.0})
+    assert trial.summary()["valid_mae"] == 2.0
