@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import time
 from contextlib import contextmanager, suppress
 from functools import cache
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -29,10 +31,10 @@ from tests.support.forks import fork_hot
 
 WORKERS = {"local": 1, "ray": 2}
 STARTED = []  # every process of every command
-STEPS = 240
+STEPS = 200
 SETTINGS = [
     f"train.steps={STEPS}",
-    "train.checkpoint_every=20",
+    "train.checkpoint_every=15",
     "train.log_every=10",
     "train.validate_every=50",
     "model.dropout=0.1",
@@ -129,34 +131,55 @@ def assert_nothing_lost(workdir, report, unbroken):
     assert_one_whole_run(client, "hot", report, range(10, STEPS + 1, 10))
 
 
-def test_the_same_command_resumes_whatever_ended_it(pcqm, tmp_path, executor, unbroken):
-    arguments = prepared(pcqm, tmp_path, executor, *SETTINGS)
+def end_in_every_way(workdir, arguments):
+    """Gives the step that the last of them left."""
     for send, number in [
         (os.killpg, signal.SIGINT),  # as Ctrl-C does
         (os.kill, signal.SIGTERM),
         (os.kill, signal.SIGKILL),
         (os.killpg, signal.SIGKILL),
     ]:
-        with training(tmp_path, *arguments) as driver:
+        with training(workdir, *arguments) as driver:
             send(driver.pid, number)
             assert driver.wait() == (-number if number == signal.SIGKILL else 128 + number)
-    reached = newest_step(tmp_path)
+    return newest_step(workdir)
+
+
+def test_the_same_command_resumes_whatever_ended_it(pcqm, tmp_path, unbroken):
+    arguments = prepared(pcqm, tmp_path, "local", *SETTINGS)
+    reached = end_in_every_way(tmp_path, arguments)
     report = hot_json("run", *arguments)
     assert 0 < report["resumed_from_step"] == reached < STEPS
-    assert_nothing_lost(tmp_path, report, unbroken(WORKERS[executor]))
+    assert_nothing_lost(tmp_path, report, unbroken(1))
 
 
-@pytest.mark.cluster
-def test_a_killed_worker_is_replaced(pcqm, tmp_path, unbroken):
-    arguments = prepared(pcqm, tmp_path, "ray", *SETTINGS)
-    with training(tmp_path, *arguments) as driver:
+@pytest.fixture(scope="module")
+def broken_on_ray(pcqm, tmp_path_factory):
+    """One run that is ended in every way, and whose last command loses a worker."""
+    workdir = tmp_path_factory.mktemp("broken")
+    arguments = prepared(pcqm, workdir, "ray", *SETTINGS)
+    reached = end_in_every_way(workdir, arguments)
+    with training(workdir, *arguments) as driver:
         workers = workers_of(driver)
         workers[0].kill()
         wait_for(lambda: not any(map(is_alive, workers)))
         assert driver.wait() == 0, driver.stderr
-        report = json.loads(driver.stdout)
-    assert report["resumed_from_step"] > 0
-    assert_nothing_lost(tmp_path, report, unbroken(2))
+        report, stderr = json.loads(driver.stdout), driver.stderr
+    resumes = [*map(int, re.findall(r"Resuming from step (\d+)", stderr))]
+    return SimpleNamespace(workdir=workdir, reached=reached, report=report, resumes=resumes)
+
+
+@pytest.mark.cluster
+def test_the_same_command_resumes_on_ray_whatever_ended_it(broken_on_ray, unbroken):
+    assert 0 < broken_on_ray.resumes[0] == broken_on_ray.reached < STEPS
+    assert_nothing_lost(broken_on_ray.workdir, broken_on_ray.report, unbroken(2))
+
+
+@pytest.mark.cluster
+def test_a_killed_worker_is_replaced(broken_on_ray, unbroken):
+    at_the_start, after_the_kill = broken_on_ray.resumes
+    assert broken_on_ray.report["resumed_from_step"] == after_the_kill > at_the_start
+    assert_nothing_lost(broken_on_ray.workdir, broken_on_ray.report, unbroken(2))
 
 
 def test_the_same_run_is_refused_and_another_seed_runs_beside_it(pcqm, tmp_path, executor):
