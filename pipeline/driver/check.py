@@ -58,7 +58,7 @@ def _checked(
 ) -> dict[str, Any]:
     summary = summarise(manifest, overview, skipped)
     try:
-        require_trainable(manifest)
+        require_trainable(job, manifest)
     except UserError:
         console.say(summary_text(summary))  # Its rejected rows show the cause.
         raise

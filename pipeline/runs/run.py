@@ -19,7 +19,7 @@ def stored_token(file: Location, **about: Any) -> str:
     return str(file.read_json()["token"])
 
 
-def require_trainable(manifest: ShardManifest) -> None:
+def require_trainable(job: Job, manifest: ShardManifest) -> None:
     for split in ("train", "valid"):
         if not manifest.rows.get(split):
             raise UserError(f"the split {split!r} has no usable row")
@@ -29,6 +29,9 @@ def require_trainable(manifest: ShardManifest) -> None:
     counts = [m.count for s in manifest.shards_of("valid") for m in s.labels.values()]
     if counts and not any(counts):
         raise UserError("the split 'valid' has no label")
+    for split, count in manifest.summary.get("new_hyperedges", {}).items():
+        if job.scores_new_hyperedges and manifest.rows.get(split) and not count:
+            raise no_new_hyperedge(f"the split {split!r}")
 
 
 @dataclass(frozen=True)
@@ -47,19 +50,18 @@ class Run:
     shards: Location
     manifest: ShardManifest
     parent: Parent | None = None
+    is_trial: bool = False  # of a search
 
     def __post_init__(self) -> None:
-        require_trainable(self.manifest)
-        for split, count in self.manifest.summary.get("new_hyperedges", {}).items():
-            if self.job.scores_new_hyperedges and self.manifest.rows.get(split) and not count:
-                raise no_new_hyperedge(f"the split {split!r}")
+        require_trainable(self.job, self.manifest)
 
     @cached_property
     def name(self) -> str:
         identity = self.job.identity(self.manifest.rows["train"])
-        # Without copies both protocols give one result, and the run keeps the name of 0.1.0.
+        # Without copies and unseen nodes, both protocols give one result, under 0.1.0's name.
         has_copies = self.manifest.summary.get("counts", {}).get("repeated_hyperedges")
-        if has_copies and self.job.scores_new_hyperedges:
+        has_unseen_nodes = self.manifest.description.get("matched_negatives")
+        if (has_copies or has_unseen_nodes) and self.job.scores_new_hyperedges:
             identity["score_copies"] = False
         return fingerprint([self.manifest.fingerprint, identity])
 

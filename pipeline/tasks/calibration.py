@@ -2,6 +2,7 @@
 
 Errors on rows that chose the weights are too small, so intervals from them would be too narrow.
 The halves depend on the split's rows alone, and are the same for every seed and every trial.
+A target that has too few labels to share gives all of them to its interval.
 """
 
 import math
@@ -34,11 +35,25 @@ def grouping_of(manifest: ShardManifest) -> str:
     return "scaffolds" if data.get("settings", {}).get("split") == "scaffold" else "parents"
 
 
-def calibration_half(validation: Outputs, grouping: str, is_regression: Array) -> Array:
-    """[rows] Whether each row calibrates. It has half of each target's labels and of each class."""
+def calibration_rows(
+    validation: Outputs, grouping: str, is_regression: Array, fewest: int, must_choose: bool
+) -> Array:
+    """[rows] Whether each row calibrates. An interval takes `fewest` labels. With `must_choose`,
+    half of the rows are always left to choose."""
     labels = validation["label"]
-    strata = np.where(is_regression & ~np.isnan(labels), 0, labels)
-    return hold_out(_groups(validation, grouping), 0.5, 0, strata)
+    is_labelled = ~np.isnan(labels)
+    can_have_interval = is_regression & (is_labelled.sum(0) >= fewest)
+    if not can_have_interval.any():
+        return np.zeros(len(labels), bool)
+    groups = _groups(validation, grouping)
+    strata = np.where(is_regression & is_labelled, 0, labels)
+    half = hold_out(groups, 0.5, 0, strata)  # of each target's labels, and of each class
+    is_scarce = can_have_interval & (is_labelled[half].sum(0) < fewest)
+    if must_choose or not is_scarce.any():
+        return half & (can_have_interval & ~is_scarce).any()
+    rows = half | np.isin(groups, np.array(groups)[is_labelled[:, is_scarce].any(1)])
+    # So few labels would choose mostly by chance.
+    return rows | (is_labelled[~rows].sum(0).max() < fewest)
 
 
 def _groups(outputs: Outputs, grouping: str) -> list[str]:

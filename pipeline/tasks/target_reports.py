@@ -60,9 +60,10 @@ def remarks(targets: Targets, split: str, outputs: Outputs) -> list[str]:
 
 
 def _interval_remarks(targets: Targets) -> list[str]:
+    where = " in the half that does not rank the trials" * targets.is_trial
     found = [
         f"{name!r} has too few labels in valid for an interval, so it gets no `lower` and `upper`. "
-        f"That takes {targets.fewest_labels} in the half that does not choose the weights; "
+        f"That takes {targets.fewest_labels}{where}; "
         "give valid more rows, as with data.valid_share."
         for name in targets.uncalibrated()
     ]

@@ -17,7 +17,7 @@ from scipy.special import expit, softmax
 from torch import Tensor
 
 from pipeline.tasks import Columns, Outputs, name_probabilities, shortest_floats
-from pipeline.tasks.calibration import calibration_half, conformal_rank, fewest_labels, grouping_of
+from pipeline.tasks.calibration import calibration_rows, conformal_rank, fewest_labels, grouping_of
 from preprocess.shards.columns import Array
 from preprocess.shards.format import ShardManifest
 
@@ -144,18 +144,20 @@ class Targets:
         return "calibration_groups" in self._spec
 
     @property
+    def is_trial(self) -> bool:
+        return self._spec.get("is_trial", False)
+
+    @property
     def fewest_labels(self) -> int:
         return fewest_labels(self._spec["coverage"])
 
     def calibration_rows(self, validation: Outputs) -> Array:
-        """[R] The rows that must choose nothing: half, or none if that would give no interval."""
+        """[R] The rows that must choose nothing. In a search, some must rank the trials."""
         if (key := validation["row"].tobytes()) not in self._halves:
-            rows = np.zeros(len(validation["row"]), bool)
-            if self.is_regression.any():
-                grouping = self._spec["calibration_groups"]
-                rows = calibration_half(validation, grouping, self.is_regression)
-            labels = (~np.isnan(validation["label"][rows]) & self.is_regression).sum(0)
-            self._halves[key] = rows & (labels.max() >= self.fewest_labels)
+            grouping = self._spec["calibration_groups"]
+            self._halves[key] = calibration_rows(
+                validation, grouping, self.is_regression, self.fewest_labels, self.is_trial
+            )
         return self._halves[key]
 
     def calibrate(self, validation: Outputs) -> None:

@@ -12,11 +12,16 @@ from hot import seed_projections
 from pipeline.config.job import Recipe
 from pipeline.runs.checkpoints import Progress, Snapshot
 from pipeline.runs.metric_log import SELECTION_SCORE
-from pipeline.tasks import Task
+from pipeline.tasks import Outputs, Task
 from pipeline.training.distributed import Ranks
 from pipeline.training.loader import Loader, derive_seed
 from pipeline.training.prefetch import prefetch
-from pipeline.training.scoring import gather_outputs, selection_score, split_metrics
+from pipeline.training.scoring import (
+    chooses_weights,
+    gather_outputs,
+    selection_score,
+    split_metrics,
+)
 
 Ending = Literal["finished", "stopped", "not finite"]
 
@@ -102,12 +107,15 @@ def train(
             continue
         metrics = window.metrics(ranks, task.row_name)
         metrics |= {"learning_rate": learning_rate, "gradient_norm": engine.gradient_norm()}
+        may_choose = False
         if validate:
-            metrics |= _validate(task, validation, engine)
+            outputs = _validate(task, validation, engine)
+            metrics |= split_metrics(task, "valid", outputs) | selection_score(task, outputs)
+            may_choose = chooses_weights(task, outputs)
         if not all(map(math.isfinite, metrics.values())):
             return "not finite", progress
         reporter.record(step, metrics)
-        if validate and _improves(task, value := selection_value(task, metrics), progress):
+        if may_choose and _improves(task, value := selection_value(task, metrics), progress):
             progress, save = replace(progress, best_step=step, best_value=value), True
         if save or stops_early():
             if not (snapshot := engine.snapshot()).is_finite():
@@ -138,12 +146,12 @@ class _LoggingWindow:
         }
 
 
-def _validate(task: Task[Any], loader: Loader, engine: Engine) -> dict[str, float]:
+def _validate(task: Task[Any], loader: Loader, engine: Engine) -> Outputs:
     engine.model.eval()
     tables = loader.rows_in_order()
     outputs = gather_outputs(task, engine.model, tables, loader.ranks, engine.forward)
     engine.model.train()
-    return split_metrics(task, "valid", outputs) | selection_score(task, outputs)
+    return outputs
 
 
 def selection_name(task: Task[Any]) -> str:

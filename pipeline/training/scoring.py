@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pipeline.runs.metric_log import SELECTION_SCORE
 from pipeline.tasks import Outputs, Task
 from pipeline.training.distributed import Ranks
+from preprocess.shards.columns import Array
 
 # A task whose spec has this key reserves validation rows for its intervals: see `tasks.targets`.
 CALIBRATION_GROUPS = "calibration_groups"
@@ -38,11 +39,21 @@ def split_metrics(task: Task[Any], split: str, outputs: Outputs) -> dict[str, fl
     return {f"{split}_{name}": value for name, value in task.metrics(outputs).items()}
 
 
-def selection_score(task: Any, validation: Outputs) -> dict[str, float]:
-    """The selection metric without the calibration rows. It is empty if there are none."""
-    if CALIBRATION_GROUPS not in task.spec:
-        return {}
-    if not (reserved := task.targets.calibration_rows(validation)).any():
+def selection_score(task: Task[Any], validation: Outputs) -> dict[str, float]:
+    """The selection metric without the calibration rows. It is empty unless the rows are shared."""
+    reserved = _calibration_rows(task, validation)
+    if reserved.all() or not reserved.any():
         return {}
     others = {name: values[~reserved] for name, values in validation.items()}
     return {SELECTION_SCORE: task.metrics(others)[task.selection_metric]}
+
+
+def chooses_weights(task: Task[Any], validation: Outputs) -> bool:
+    """If the intervals need every row, validation chooses nothing and the last weights are kept."""
+    return not _calibration_rows(task, validation).all()
+
+
+def _calibration_rows(task: Any, validation: Outputs) -> Array:
+    if CALIBRATION_GROUPS not in task.spec:
+        return np.zeros(1, bool)
+    return task.targets.calibration_rows(validation)

@@ -24,6 +24,7 @@ from pipeline.training.loop import train
 from pipeline.training.reporter import Driver, StorageReporter
 from pipeline.training.scoring import (
     CALIBRATION_GROUPS,
+    chooses_weights,
     gather_outputs,
     selection_score,
     split_metrics,
@@ -80,6 +81,8 @@ def new_model(run: Run) -> tuple[Task[Any], nn.Module]:
         run.job.code.trust()
     kind = task_class(run.job.task)
     task = kind(kind.specify(run.job, run.manifest))
+    if run.is_trial and CALIBRATION_GROUPS in task.spec:
+        task.spec["is_trial"] = True
     torch.manual_seed(derive_seed(run.job.seed, "weights"))
     model = task.build_model()
     task.start(model, read)
@@ -105,7 +108,7 @@ def _inherit(model: nn.Module, parent: StoredModel, freeze: bool) -> None:
 def _finish(
     run: Run, loaders: dict[str, Loader], end: Progress, start: Progress, device: torch.device
 ) -> None:
-    step = end.best_step or end.step  # The last, if the best was lost after it.
+    step = end.best_step or end.step  # The last, if none was chosen or the best was lost.
     best = StoredModel.read(Checkpoints(run.checkpoints).at(step), run.job.code)
     task, model, ranks = best.task, best.build().to(device), loaders["valid"].ranks
 
@@ -120,6 +123,8 @@ def _finish(
     metrics: dict[str, float] = {}
     early = f"Stopped early at step {end.step:,}, as no validation after step {step:,} was better."
     remarks = [early] if end.step < run.total_steps else []
+    if not chooses_weights(task, outputs["valid"]):
+        remarks.append("The intervals need all validation rows, so the last weights are kept.")
     remarks += left_out
     with TemporaryDirectory() as folder:
         for split, scored in outputs.items():

@@ -1,11 +1,14 @@
 """Intervals are set by validation rows that chose nothing."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
 from pipeline.tasks import target_reports
+from pipeline.tasks.calibration import calibration_rows
 from pipeline.tasks.targets import Targets
 from pipeline.training.distributed import Ranks
 from pipeline.training.worker import new_model
@@ -17,10 +20,10 @@ from tests.support.plain import loader_of, scored, train_plainly
 SCHEDULE = ["train.steps=12", "train.validate_every=2", "train.patience=2"]
 
 
-def targets_of(grouping="smiles", coverage=0.9, **details):
+def targets_of(grouping="smiles", coverage=0.9, is_trial=False, **details):
     target = {"name": "y", "kind": "regression", "mean": 0.0, "scale": 1.0} | details
     spec = {"targets": [target], "loss": "squared", "coverage": coverage}
-    return Targets(spec | {"calibration_groups": grouping})
+    return Targets(spec | {"calibration_groups": grouping, "is_trial": is_trial})
 
 
 def validation(targets, labels, smiles=None, raw=None):
@@ -109,14 +112,37 @@ def test_the_nodes_of_one_graph_are_halved_alike_by_any_number_of_workers(tmp_pa
     assert halves[0] == halves[1] and len(halves[0]) == len(outputs["row"]) // 2 == 12
 
 
-@pytest.mark.parametrize(("rows", "reserved"), [(16, 0), (18, 9)])
-def test_too_few_rows_all_choose_the_weights_and_give_no_interval(rows, reserved):
-    targets = targets_of()
+@pytest.mark.parametrize(
+    ("rows", "is_trial", "reserved"),
+    [(8, False, 0), (9, False, 9), (16, False, 16), (18, False, 9), (16, True, 0), (18, True, 9)],
+)
+def test_nine_labels_give_an_interval_unless_they_rank_trials(rows, is_trial, reserved):
+    targets = targets_of(is_trial=is_trial)
     targets.calibrate(outputs := validation(targets, range(rows)))
     assert targets.calibration_rows(outputs).sum() == reserved
     assert ("lower" in targets.columns) == bool(reserved)
     said = "".join(target_reports.remarks(targets, "valid", outputs))
-    assert ("takes 9 in the half" in said and "data.valid_share" in said) == (not reserved)
+    assert ("takes 9" in said and "data.valid_share" in said) == (not reserved)
+
+
+def test_a_scarce_target_calibrates_on_all_its_labels_while_other_rows_choose():
+    labels = np.full((100, 2), np.nan)
+    labels[:, 0], labels[:10, 1] = 0, 0
+    outputs = {"label": labels, "smiles": [*map(str, range(100))]}
+    reserved = calibration_rows(outputs, "smiles", np.ones(2, bool), 9, must_choose=False)
+    assert reserved[:10].all() and 50 <= reserved.sum() <= 60
+
+
+def test_a_small_table_keeps_its_last_weights_and_its_interval(tmp_path):
+    table = pd.DataFrame({"smiles": MOLECULES, "y": [*map(made_up_gap, MOLECULES)]})
+    table.assign(split=(["train"] * 4 + ["valid"]) * 12).to_csv(tmp_path / "in.csv", index=False)
+    run = table_run(tmp_path / "in.csv", tmp_path, "data.targets=y", *SCHEDULE)
+    _, progress, reporter = train_plainly(run)
+    assert (progress.step, progress.best_step) == (12, None) and "valid_mae" in reporter.records[2]
+    task, model = new_model(run)
+    task.finish(model.eval(), scored(run, task, model))
+    assert "lower" in task.output_columns
+    assert train_plainly(replace(run, is_trial=True))[1].best_step
 
 
 @pytest.mark.parametrize("details", [{}, {"mean": 1e4}, {"log": True, "mean": -7.0}])

@@ -111,7 +111,7 @@ def _trials(base: Run, draws: list[list[str]]) -> list[Trial]:
     without_test, job = base.manifest.model_copy(update={"shards": seen}), base.job
     kind, trials = task_class(job.task), dict[str, Trial]()
     for settings in draws:
-        run = replace(base, job=trial_job(job, settings), manifest=without_test)
+        run = replace(base, job=trial_job(job, settings), manifest=without_test, is_trial=True)
         task = kind(kind.specify(run.job, without_test))
         trial = Trial(settings, run, selection_name(task), 1 if task.lower_is_better else -1)
         trials.setdefault(run.name, trial)
