@@ -17,7 +17,7 @@ from preprocess.shards.format import RowNote
 from preprocess.shards.reader import Split
 from preprocess.sources.overview import Overview
 
-ALL_ROWS_SCORED = "{} names no splits, so it is scored whole."
+ALL_ROWS_SCORED = "{} names no splits, so it is read whole."
 
 
 @dataclass(frozen=True)

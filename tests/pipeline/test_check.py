@@ -122,6 +122,15 @@ def test_a_later_refusal_exits_with_2_and_shows_the_rejected_rows(tmp_path):
     assert done.stdout == ""
 
 
+def test_a_split_without_a_new_hyperedge_is_refused_as_by_a_run(tmp_path):
+    write_lines(tmp_path / "data/train.txt", clustered()[:60])
+    write_lines(tmp_path / "data/test.txt", clustered()[:10])
+    settings = hypergraph_settings(tmp_path / "data", tmp_path)
+    with pytest.raises(UserError, match="'test' has only copies"):
+        checked(*settings)
+    assert checked(*settings, "train.score_copies=true")["rows"]["test"] == 10
+
+
 def test_every_fold_is_checked(tmp_path):
     settings = table_settings(write_table(tmp_path / "a.csv"), tmp_path, TARGETS)
     assert checked(*settings, "folds=3")["rows"]["test"] == 10

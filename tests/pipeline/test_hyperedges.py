@@ -115,6 +115,13 @@ def test_only_the_papers_jobs_score_copies():
     assert [load_job(name).train.score_copies for name in jobs] == [False, *[True] * 4]
 
 
+def test_the_protocols_are_two_runs_if_a_node_has_no_training_hyperedge(tmp_path):
+    write_lines(tmp_path / "data/train.txt", HYPEREDGES[:60])
+    write_lines(tmp_path / "data/test.txt", [[0, 100], *HYPEREDGES[60:70]])
+    ours, papers = (hypergraph_run(tmp_path / "data", tmp_path, *each) for each in ([], COPIES))
+    assert ours.shards == papers.shards and ours.name != papers.name
+
+
 def test_a_split_without_a_new_hyperedge_is_refused(run, model, tmp_path):
     write_lines(tmp_path / "data/train.txt", HYPEREDGES[:60])
     seen = write_lines(tmp_path / "data/test.txt", HYPEREDGES[:10])
