@@ -1,4 +1,4 @@
-# PCQM4M on 2 CPU cores: the paper's architecture, narrow, on the first 8,192 rows of each split.
+# PCQM4M on 2 CPU cores: the paper's architecture, narrow, on 8,192 random rows of each split.
 data:
   source: pcqm4m
   max_rows: 8192

@@ -6,7 +6,7 @@ Shape letters: R rows, G groups, C targets that are classes.
 import hashlib
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,21 @@ from preprocess.shards.columns import Array
 from preprocess.tables.text import text_lines
 
 Group = str | int  # Rows of one group always lie in one split.
+
+
+def sample_rows(rows: Array, settings: DataSettings) -> Array:
+    """The rows of a split that `data.max_rows` keeps, in their order. They are drawn at random,
+    because a file may be sorted."""
+    if not settings.max_rows or len(rows) <= settings.max_rows:
+        return rows
+    drawn = np.random.RandomState(settings.seed).permutation(len(rows))[: settings.max_rows]
+    return rows[np.sort(drawn)]
+
+
+def describe_sample(sizes: Iterable[int], settings: DataSettings) -> dict[str, bool]:
+    """Renames the shards only if `sample_rows` cuts a split, whose first rows 0.1.0 kept."""
+    is_cut = settings.max_rows and max(sizes) > settings.max_rows
+    return {"sampled": True} if is_cut else {}
 
 
 def ogb_splits(folder: Path, rows: int) -> list[str]:

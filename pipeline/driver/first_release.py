@@ -12,7 +12,7 @@ from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
 from preprocess.sources import open_source
 
-_LATER_KEYS = {"stratified", "split_by_parent", "settings_hash", "label_settings"}
+_LATER_KEYS = {"stratified", "split_by_parent", "settings_hash", "label_settings", "sampled"}
 
 
 def stopped_run_of_first_release(job: Job, storage: Location) -> Run | None:

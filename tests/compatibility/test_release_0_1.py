@@ -28,6 +28,7 @@ from pipeline.tracking.client import open_client
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
 from preprocess.shards.format import ShardManifest
+from preprocess.sources import open_source
 from tests.support import ROOT, local_executor, run_of, with_database
 from tests.support.tolerance import TRAINING, same_metrics, within_rounding
 
@@ -144,6 +145,21 @@ def test_a_stopped_run_of_the_shipped_job_resumes_until_it_has_finished(projects
     assert job.data.featuriser.canonical and run_of(job).name == then["run"]
     (here / "work/runs" / then["run"] / "result.json").write_text("{}")
     assert run_of(job).manifest.description["featuriser"]["canonical"]
+
+
+def test_a_stopped_run_on_the_first_rows_of_a_file_resumes_on_them(projects, here):
+    then = recorded(projects / "jets")
+    shutil.copytree(projects / "jets", here, dirs_exist_ok=True)
+    with_database(here / "work")
+    job = load_job(printed_job(then["job"]), [*as_arguments(then["settings"]), "data.max_rows=5"])
+    # The stored shards stand in for those that the release wrote with this limit.
+    file = Location.of(here / "work/shards" / then["shards"] / "manifest.json")
+    manifest = file.read_json()
+    manifest["description"]["max_rows"] = 5
+    file.write_json(manifest)
+
+    assert open_source(job.data).describe()["sampled"]
+    assert run_of(job).name == then["run"]
 
 
 @pytest.mark.parametrize("case", NEW_SHARDS)

@@ -98,7 +98,9 @@ def test_the_split_of_jets_depends_on_neither_files_nor_pieces_nor_the_kind_of_t
     (tmp_path / "parts/README").write_text("root files\n")
     assert numbers(jets_in(tmp_path / "parts", shard_rows=7)[0]) == whole
     cut = numbers(jets_in(tmp_path / "parts", shard_rows=7, max_rows=5)[0])
-    assert cut == {split: rows[:5] for split, rows in whole.items()}
+    assert cut == numbers(jets_in(tmp_path / "all.root", max_rows=5)[0])
+    for split, rows in whole.items():
+        assert len(cut[split]) == min(5, len(rows)) and {*cut[split]} <= {*rows}
 
 
 @pytest.mark.parametrize("names", [("TrainData", "TestData"), ("trainset", "TEST_2024")])

@@ -11,6 +11,7 @@ import pyarrow as pa
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location, checksum, fingerprint
 from preprocess.settings import SPLITS, DataSettings
+from preprocess.shards.columns import Array
 from preprocess.shards.format import RowNote, encode_shard
 from preprocess.shards.reader import Split
 from preprocess.sources import (
@@ -31,6 +32,7 @@ from preprocess.sources.graphs.schema import Schema
 from preprocess.sources.graphs.sheets import Sheets
 from preprocess.sources.graphs.splitting import assign_splits, given_splits, row_faults
 from preprocess.sources.overview import Overview
+from preprocess.splits import describe_sample, sample_rows
 from preprocess.tables.csv_table import column_indices
 
 READER_VERSION = 1
@@ -95,13 +97,14 @@ class GraphSource(Source):
             ),
             "settings": self.settings.without_paths(),
             **({"stratified": True} if splits.is_stratified else {}),
+            **describe_sample(map(len, data.tables.values()), self.settings),
         }
 
     def pieces(self) -> Iterator[tuple[str, pa.Table]]:
         pieces = (
             piece
             for split, table in self._data.tables.items()
-            for piece in self.cut(Split([table]), {split: np.arange(len(table))})
+            for piece in self.cut(Split([table]), {split: self._kept(table)})
         )
         return with_rejected_rows(self._data.notes, pieces)
 
@@ -111,7 +114,7 @@ class GraphSource(Source):
     def summary(self) -> dict[str, Any]:
         data, linked, max_rows = self._data, self._data.rows.linked, self.settings.max_rows
         rows = {
-            split: len(t["asked"][:max_rows].combine_chunks().flatten())
+            split: len(t["asked"].take(self._kept(t)).combine_chunks().flatten())
             for split, t in data.tables.items()
         }
         counts: dict[str, Any] = {"rows": rows, "unlabelled": data.splits.unlabelled}
@@ -163,6 +166,9 @@ class GraphSource(Source):
             tables.append(rows.asking(asked, known, labels.values))
             known = np.r_[known, asked]
         return _content(tables, rows.notes(splits.faults))
+
+    def _kept(self, graphs: pa.Table) -> Array:
+        return sample_rows(np.arange(len(graphs)), self.settings)
 
     def _sheets(self) -> Sheets:
         if not self.settings.path:

@@ -29,6 +29,7 @@ from preprocess.sources import Converted, Source
 from preprocess.sources.molecules.featuriser import describe_features
 from preprocess.sources.molecules.labelled import convert_text_labels
 from preprocess.sources.overview import FIRST_ROWS, Column, Overview
+from preprocess.splits import describe_sample, sample_rows
 
 TABLE, SPLITS = "raw/data.csv.gz", "split_dict.pt"
 OFFICIAL_URL = "https://dgl-data.s3-accelerate.amazonaws.com/dataset/OGB-LSC/"
@@ -65,10 +66,12 @@ class Pcqm4m(Source):
         return self.settings.targets or ["homolumogap"]
 
     def describe(self) -> dict[str, Any]:
+        splits = self._split_dict() if self.settings.max_rows else {}
         return {
             "dataset": "PCQM4M, with DFT HOMO–LUMO gaps in eV",
             "sha256": {name: self._read(name, stream_checksum) for name in (TABLE, SPLITS)},
             **describe_features(self.settings.featuriser),
+            **describe_sample(map(len, splits.values()), self.settings),
         }
 
     def overview(self) -> Overview:
@@ -89,7 +92,8 @@ class Pcqm4m(Source):
                     writer.write(block)
             blocks = pa.ipc.open_stream(pa.memory_map(unpacked.name))
             table = Split([pa.table(block) for block in blocks])
-        return self.cut(table, self._splits(len(table)))
+        splits = self._splits(len(table))
+        return self.cut(table, {name: sample_rows(splits[name], self.settings) for name in splits})
 
     def convert(self, piece: pa.Table) -> Converted:
         # Some official rows, with six-valent Si or P, break the rules of today's RDKit.
@@ -153,13 +157,16 @@ class Pcqm4m(Source):
             except (pa.ArrowInvalid, OSError) as error:
                 raise UserError(f"{self.location}: cannot read {TABLE}: {error}") from error
 
-    def _splits(self, num_rows: int) -> dict[str, Array]:
+    def _split_dict(self) -> dict[str, Array]:
         where = f"{self.location}: {SPLITS}"
         loaded = _load_arrays(self._read(SPLITS, lambda file: file.read()), where)
         names = next((n for n in SPLIT_NAMES if set(n) == set(loaded)), None)
         if names is None:
             raise UserError(f"{where} has the splits {list(loaded)}, those of neither version")
-        splits = {name: loaded[name].astype(np.int64, copy=False) for name in names}
+        return {name: loaded[name].astype(np.int64, copy=False) for name in names}
+
+    def _splits(self, num_rows: int) -> dict[str, Array]:
+        where, splits = f"{self.location}: {SPLITS}", self._split_dict()
         rows = np.concatenate(list(splits.values()))
         if len(outside := rows[(rows < 0) | (rows >= num_rows)]):
             raise UserError(f"{where} names row {outside[0]}, but {TABLE} has {num_rows} rows")

@@ -16,9 +16,9 @@ from preprocess.shards.columns import Array
 from preprocess.shards.format import RowNote
 from preprocess.sources import Converted, Source
 from preprocess.sources.overview import FIRST_ROWS, Column, Guess, Overview
-from preprocess.sources.sets.root_files import read_jets, root_files
+from preprocess.sources.sets.root_files import count_jets, read_jets, root_files
 from preprocess.sources.sets.tracks import FEATURES, FLAVOUR, VERTEX, convert_jets, jet_keys
-from preprocess.splits import assign_fold, require_no_fold
+from preprocess.splits import assign_fold, describe_sample, require_no_fold, sample_rows
 from preprocess.tables.split_names import splits_of_files
 
 READER_VERSION = 1
@@ -37,11 +37,13 @@ class JetSource(Source):
     def describe(self) -> dict[str, Any]:
         content = fingerprint([[split, _checksum(file)] for file, split in self.files.items()])
         keys = {"seed", "valid_share", "test_share", "fold"}
+        splits = self._splits() if self.settings.max_rows else np.zeros(0, str)
         return {
             "dataset": f"jets {content[:8]}",
             "content": content,
             "reader_version": READER_VERSION,
             "settings": self.settings.model_dump(include=keys, exclude_defaults=True),
+            **describe_sample(((splits == split).sum() for split in SPLITS), self.settings),
         }
 
     @cached_property
@@ -57,11 +59,9 @@ class JetSource(Source):
         return dict(zip(files, named, strict=True))
 
     def pieces(self) -> Iterator[tuple[str, pa.Table]]:
-        settings, given = self.settings, set(self.files.values())
-        test = settings.test_share if None in given else 0
-        valid = 0 if "valid" in given else settings.valid_share * (1 - test)
-        random, taken = np.random.RandomState(settings.seed), Counter[str]()
-        of_fold = self._splits_of_fold() if settings.fold else None
+        is_kept = np.zeros(len(splits := self._splits()), bool)
+        for split in SPLITS:
+            is_kept[sample_rows(np.flatnonzero(splits == split), self.settings)] = True
         firsts: dict[int, tuple[str, int]] = {}  # each jet's first split and row
 
         def with_copies(split: str, jets: pa.Table) -> pa.Table:
@@ -69,17 +69,11 @@ class JetSource(Source):
             found = (firsts.setdefault(key, (split, row)) for key, row in rows)
             return jets.append_column(COPY_OF, [[-1 if s == split else row for s, row in found]])
 
-        for file, piece in read_jets([*self.files], BRANCHES, settings.shard_rows):
-            splits = np.full(len(piece), self.files[file])
-            if of_fold is not None:
-                splits = of_fold[piece["row"].to_numpy()]
-            elif self.files[file] in (None, "train"):
-                splits = random.choice(SPLITS, len(piece), p=[1 - valid - test, valid, test])
+        for _, piece in read_jets([*self.files], BRANCHES, self.settings.shard_rows):
+            rows = piece["row"].to_numpy()
             for split in SPLITS:
-                remaining = settings.max_rows and settings.max_rows - taken[split]
-                if len(rows := np.flatnonzero(splits == split)[:remaining]):
-                    taken[split] += len(rows)
-                    yield split, with_copies(split, piece.take(rows))
+                if (is_wanted := is_kept[rows] & (splits[rows] == split)).any():
+                    yield split, with_copies(split, piece.filter(is_wanted))
 
     def convert(self, piece: pa.Table) -> Converted:
         is_copy = piece[COPY_OF].to_numpy() >= 0
@@ -94,7 +88,7 @@ class JetSource(Source):
         files = Counter(split or "splitting at random" for split in self.files.values())
         remarks = [f"Read {count} file(s) for {split}." for split, count in files.items()]
         if max_rows := self.settings.max_rows:
-            remarks.append(f"Each split keeps at most its first {max_rows:,} jets, in file order.")
+            remarks.append(f"Each split keeps at most {max_rows:,} jets, drawn at random.")
         return {"remarks": remarks}
 
     def overview(self) -> Overview:
@@ -109,10 +103,22 @@ class JetSource(Source):
             [Guess("splits", "from the files' names", "data.split=random")] if is_named else [],
         )
 
-    def _splits_of_fold(self) -> Array:
+    def _splits(self) -> Array:
         """[jets of all files] Each jet is a group of its own."""
-        pieces = read_jets([*self.files], [FLAVOUR], self.settings.shard_rows)
-        return assign_fold(range(sum(len(piece) for _, piece in pieces)), self.settings)
+        settings, given = self.settings, set(self.files.values())
+        sizes = {file: count_jets(file) for file in self.files}
+        if settings.fold:
+            return assign_fold(range(sum(sizes.values())), settings)
+        test = settings.test_share if None in given else 0
+        valid = 0 if "valid" in given else settings.valid_share * (1 - test)
+        random, shares = np.random.RandomState(settings.seed), [1 - valid - test, valid, test]
+        of_files = [
+            random.choice(SPLITS, sizes[file], p=shares)
+            if split in (None, "train")
+            else np.full(sizes[file], split)
+            for file, split in self.files.items()
+        ]
+        return np.concatenate(of_files)
 
 
 def _checksum(file: Location) -> str:

@@ -33,6 +33,11 @@ def root_files(location: Location) -> list[Location]:
     return files
 
 
+def count_jets(file: Location) -> int:
+    with _as_user_error(file), file.open() as content, uproot.open(content) as folder:
+        return int(_tree_in(folder, file).num_entries)
+
+
 def read_jets(
     files: list[Location], branches: list[str], rows: int
 ) -> Iterator[tuple[Location, pa.Table]]:

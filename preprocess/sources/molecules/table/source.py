@@ -21,6 +21,7 @@ from preprocess.sources.molecules.table.overview import overview_of
 from preprocess.sources.molecules.table.remarks import conflict_remarks, label_remarks
 from preprocess.sources.molecules.table.splitting import Splits, assign_splits
 from preprocess.sources.overview import Overview
+from preprocess.splits import describe_sample, sample_rows
 from preprocess.tables.csv_table import columns_matching, listed
 from preprocess.tables.labels import Target, infer_target
 
@@ -64,11 +65,13 @@ class MoleculeTable(Source):
             "smiles_column": data.cells.smiles_column,
             "settings": self.settings.model_dump(include=keys, exclude_defaults=True),
             **describe_features(self.settings.featuriser),
+            **describe_sample(map(len, self._splits.rows.values()), self.settings),
             **{key: value for key, value in later.items() if value},
         }
 
     def pieces(self) -> Iterator[tuple[str, pa.Table]]:
-        pieces = self.cut(Split([self._data.table()]), self._splits.rows)
+        kept = {name: sample_rows(rows, self.settings) for name, rows in self._splits.rows.items()}
+        pieces = self.cut(Split([self._data.table()]), kept)
         return with_rejected_rows(self._data.notes(self._splits.faults.items()), pieces)
 
     def convert(self, piece: pa.Table) -> Converted:
@@ -125,7 +128,7 @@ class MoleculeTable(Source):
         return {name: details for name, details in found.items() if details}
 
     def _training_labels(self, target: int) -> Array:
-        labels = self._data.labels[self._splits.rows["train"][: self.settings.max_rows], target]
+        labels = self._data.labels[sample_rows(self._splits.rows["train"], self.settings), target]
         return labels[~np.isnan(labels)]
 
     def _named(self, key: str) -> set[str]:
