@@ -2,7 +2,9 @@
 
 import sys
 
-from pipeline.training.environment import collect_garbage_rarely
+import torch
+
+from pipeline.training.environment import collect_garbage_rarely, overriding
 from preprocess.common.errors import UserError
 
 __all__ = ["deepspeed", "reset_deepspeed"]
@@ -17,6 +19,10 @@ finally:
 
 # It would run a compiler to see which extensions it can build, and on a CPU spend a minute on one.
 deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+
+# ZeRO imports DeepSpeed's Muon, which we do not use. Its decorators would import the compiler.
+with overriding(torch, compile=lambda function: function):
+    import deepspeed.runtime.zero.muon.muon_optimizer
 
 
 def reset_deepspeed(device_type: str) -> None:
