@@ -6,18 +6,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import pipeline
 from pipeline.console import TrainingBar
 from pipeline.tracking.client import mlflow
+from tests.support import with_database
 from tests.support.molecule_tables import SMALL, write_measurements
 from tests.support.tolerance import TRAINING, within_rounding
 
 pytestmark = pytest.mark.cluster
 # A process of its own, as a notebook is: Ray starts twice in it.
 CALLER = """
-import json, os, signal, sys, threading, pipeline
+import json, os, signal, sys, threading, pandas, pipeline
 from pipeline.console import TrainingBar
 
 def state():
@@ -32,7 +34,7 @@ before, (repeats, endless) = state(), json.loads(sys.argv[1])
 report = pipeline.run("molecules", repeats).report
 TrainingBar.show = interrupt
 try:
-    pipeline.run("molecules", endless)
+    pipeline.run("molecules", endless, data=pandas.read_csv("table.csv"))
 except KeyboardInterrupt:
     assert state() == before and not sys.modules["ray"].is_initialized()
     assert sum(not thread.daemon for thread in threading.enumerate()) == 1
@@ -59,7 +61,7 @@ def test_both_give_the_same_shards_and_losses_and_resume_each_other(tmp_path, mo
         "data.path": str(write_measurements(tmp_path / "table.csv")),
         "data.targets": "logD",
         "data.shard_rows": 128,
-        "workdir": str(tmp_path),
+        "workdir": str(with_database(tmp_path)),
         "train.steps": 8,
         "train.log_every": 1,
     }
@@ -68,6 +70,7 @@ def test_both_give_the_same_shards_and_losses_and_resume_each_other(tmp_path, mo
     with interrupting_at(3, monkeypatch):  # The second repeat's shards are left to Ray.
         pipeline.run("molecules", mixed)
     endless = common | {"train.steps": 10**6, "train.patience": None, "mlflow.experiment": "long"}
+    del endless["data.path"]  # It is given as a DataFrame.
 
     on_ray = [mixed | {"repeat": 2, "executor": "ray"}, endless | {"executor": "ray"}]
     command = [sys.executable, "-c", CALLER, json.dumps(on_ray)]
@@ -91,7 +94,7 @@ def test_both_give_the_same_shards_and_losses_and_resume_each_other(tmp_path, mo
 
     stopped_at = int(done.stderr.split("Stopped at step ")[1].split(", with")[0].replace(",", ""))
     with interrupting_at(stopped_at + 8, monkeypatch):
-        pipeline.run("molecules", endless)
+        pipeline.run("molecules", endless, data=pd.read_csv(tmp_path / "table.csv"))
     (run,) = client.search_runs([client.get_experiment_by_name("long").experiment_id])
     steps = sorted(metric.step for metric in client.get_metric_history(run.info.run_id, "loss"))
     assert steps == [*range(1, stopped_at + 10)] and newest_step() == stopped_at + 9
