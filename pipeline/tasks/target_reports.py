@@ -60,7 +60,7 @@ def remarks(targets: Targets, split: str, outputs: Outputs) -> list[str]:
 
 
 def _interval_remarks(targets: Targets) -> list[str]:
-    where = " in the half that does not rank the trials" * targets.is_trial
+    where = " in the half that does not choose the weights" * targets.must_choose
     found = [
         f"{name!r} has too few labels in valid for an interval, so it gets no `lower` and `upper`. "
         f"That takes {targets.fewest_labels}{where}; "

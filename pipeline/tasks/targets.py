@@ -60,6 +60,8 @@ class Targets:
             for n, m in manifest.statistics.items()
         ]
         spec = {"targets": targets, "loss": loss, "coverage": coverage}
+        if manifest.description["source"] == "pcqm4m":
+            spec["validation_must_choose"] = True
         return spec | {"calibration_groups": grouping_of(manifest)}
 
     def to_learnt(self, values: Array) -> Array:
@@ -144,19 +146,21 @@ class Targets:
         return "calibration_groups" in self._spec
 
     @property
-    def is_trial(self) -> bool:
-        return self._spec.get("is_trial", False)
+    def must_choose(self) -> bool:
+        """Whether validation chooses however few rows it has: a search ranks its trials by it, and
+        PCQM4M's protocol picks the epoch by it."""
+        return self._spec.get("validation_must_choose", False)
 
     @property
     def fewest_labels(self) -> int:
         return fewest_labels(self._spec["coverage"])
 
     def calibration_rows(self, validation: Outputs) -> Array:
-        """[R] The rows that must choose nothing. In a search, some must rank the trials."""
+        """[R] The rows that must choose nothing."""
         if (key := validation["row"].tobytes()) not in self._halves:
             grouping = self._spec["calibration_groups"]
             self._halves[key] = calibration_rows(
-                validation, grouping, self.is_regression, self.fewest_labels, self.is_trial
+                validation, grouping, self.is_regression, self.fewest_labels, self.must_choose
             )
         return self._halves[key]
 

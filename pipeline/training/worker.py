@@ -82,7 +82,7 @@ def new_model(run: Run) -> tuple[Task[Any], nn.Module]:
     kind = task_class(run.job.task)
     task = kind(kind.specify(run.job, run.manifest))
     if run.is_trial and CALIBRATION_GROUPS in task.spec:
-        task.spec["is_trial"] = True
+        task.spec["validation_must_choose"] = True
     torch.manual_seed(derive_seed(run.job.seed, "weights"))
     model = task.build_model()
     task.start(model, read)

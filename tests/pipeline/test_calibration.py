@@ -23,7 +23,7 @@ SCHEDULE = ["train.steps=12", "train.validate_every=2", "train.patience=2"]
 def targets_of(grouping="smiles", coverage=0.9, is_trial=False, **details):
     target = {"name": "y", "kind": "regression", "mean": 0.0, "scale": 1.0} | details
     spec = {"targets": [target], "loss": "squared", "coverage": coverage}
-    return Targets(spec | {"calibration_groups": grouping, "is_trial": is_trial})
+    return Targets(spec | {"calibration_groups": grouping, "validation_must_choose": is_trial})
 
 
 def validation(targets, labels, smiles=None, raw=None):

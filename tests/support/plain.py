@@ -91,7 +91,7 @@ def scored(run, task, model, split="valid"):
 def trained(run):
     _, progress, reporter = train_plainly(run)
     task, model = new_model(run)
-    model.load_state_dict(reporter.checkpoints[progress.best_step].weights)
+    model.load_state_dict(reporter.checkpoints[progress.best_step or progress.step].weights)
     task.finish(model.eval(), scored(run, task, model))
     StoredModel(run.job.task, task, model.state_dict(), run.origin(0), run.job.code).write(
         run.model
