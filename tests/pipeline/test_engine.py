@@ -277,7 +277,9 @@ def test_sets_train_on_several_workers_as_on_one(runs, key, error):
 
 
 def test_a_compiled_run_resumes_and_gives_the_eager_weights(pcqm, tmp_path):
-    settings = f"train.steps={STEPS}", "train.batch_size=5"
+    """The readout's attention alone, since Inductor takes a second for each kernel.
+    test_acceleration.py traces whole models."""
+    settings = f"train.steps={STEPS}", "train.batch_size=5", "model.layers=0"
     run = small_run(pcqm, tmp_path, *settings, "train.compile=true")
     run_on_ranks(1, (run, 3), (run, None))
     assert run.result_file.read_json()["resumed_from_step"] == 4
