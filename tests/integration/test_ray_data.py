@@ -1,4 +1,4 @@
-"""Preprocessing and prediction with Ray Data."""
+"""Preprocessing and prediction with Ray Data, and what else can share its private Ray."""
 
 import io
 import os
@@ -6,11 +6,14 @@ from unittest.mock import patch
 
 import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
+from pipeline.cli import app
 from pipeline.cluster.connect import Cluster
 from pipeline.config.job import TrainSettings
+from pipeline.config.load import load_job
 from pipeline.console import Console
-from pipeline.driver.stages import preprocess_job
+from pipeline.driver.stages import preprocess_job, run_job
 from pipeline.executors.on_ray import RayExecutor
 from pipeline.interrupts import Interrupts
 from preprocess.shards.format import MANIFEST
@@ -20,8 +23,8 @@ from tests.preprocess.test_build import (
     build,
     contents,
 )
-from tests.support import QUIET, hot, small_run
-from tests.support.molecule_tables import measurements, table_run, write_measurements
+from tests.support import QUIET, hot, small_run, with_database
+from tests.support.molecule_tables import SMALL, measurements, table_run, write_measurements
 from tests.support.plain import trained
 
 pytestmark = pytest.mark.cluster
@@ -70,3 +73,47 @@ def test_a_cut_off_manifest_is_mended(on_ray, pcqm, tmp_path):
 
 def test_a_wrong_shape_in_a_task_is_reported_without_a_traceback(on_ray, tmp_path):
     assert_a_wrong_shape_is_named(tmp_path, on_ray)
+
+
+def test_folds_train_side_by_side_and_their_models_predict_as_an_ensemble(on_ray, tmp_path, capfd):
+    (table := measurements()[::3]).to_csv(file := tmp_path / "table.csv", index=False)
+    settings = [f"data.path={file}", f"workdir={with_database(tmp_path)}", "data.targets=logD"]
+    job, said = (
+        load_job("molecules", [*SMALL, *settings, "train.steps=2", "folds=2"]),
+        io.StringIO(),
+    )
+    executor = RayExecutor(job.train, Console(said), Interrupts(), on_ray.cluster)
+
+    report = run_job(job, QUIET, executor)
+
+    assert "Training 2 run(s) at a time" in said.getvalue()
+    held_out = pd.read_csv(report["held_out"])
+    assert sorted(held_out["smiles"]) == sorted(table["smiles"])
+    errors = (held_out["prediction"] - held_out["label"]).abs().groupby(held_out["fold"]).mean()
+    assert errors.mean() == pytest.approx(report["mean"]["test_mae"], rel=1e-4)
+
+    def predict(*arguments):
+        command = ["predict", *map(str, arguments), str(file), "-o", str(tmp_path / "out.csv")]
+        done = CliRunner().invoke(app, [*command, f"workdir={tmp_path}"], catch_exceptions=False)
+        assert done.exit_code == 0
+        assert ("Scoring with Ray Data" in capfd.readouterr().err) == ("--ray" in arguments)
+        return pd.read_csv(tmp_path / "out.csv")
+
+    first, second = tmp_path.glob("runs/*/model")
+    together = predict("--ray", first, second)
+    pd.testing.assert_frame_equal(together, predict("--no-ray", first, second))
+    mean = (predict(first)["prediction"] + predict(second)["prediction"]) / 2
+    assert [*together["prediction"]] == pytest.approx([*mean], abs=1e-4)
+
+
+@pytest.mark.usefixtures("on_ray")  # Ray reads its environment on import.
+def test_a_rank_sees_the_gpus_of_its_node_and_takes_its_own():
+    from pipeline.cluster.worker import Rank, WorkerInfo
+    from pipeline.cluster.worker_group import assign_ranks
+
+    places = [("a", "2"), ("a", "5"), ("b", "0")]
+    assert assign_ranks([WorkerInfo(node, gpu, "") for node, gpu in places]) == [
+        Rank(0, 0, ("2", "5")),
+        Rank(1, 1, ("2", "5")),
+        Rank(2, 0, ("0",)),
+    ]
