@@ -19,6 +19,7 @@ from pipeline.training.lineage import (
     RecognisesRows,
     holds_shards,
     parents_shards,
+    read_split,
     seen_tables,
 )
 from preprocess.common.errors import UserError
@@ -46,7 +47,7 @@ class SeenRows:
     def __init__(self, model: StoredModel, data: str, split: str, workspace: Workspace) -> None:
         self._model, self._data, self._split, self._workspace = model, data, split, workspace
         self.folder = shards_of(model, workspace)
-        self._recognisers: dict[bool, Recogniser | None] = {}
+        self._recognisers: dict[bool, list[Recogniser]] = {}
 
     @cached_property
     def has_shards(self) -> bool:
@@ -78,18 +79,28 @@ class SeenRows:
     def among(self, rows: pa.Table, is_whole: bool) -> Array:
         """[scored rows] Whether the model has seen each."""
         if (is_own := self.is_own_split(is_whole)) not in self._recognisers:
-            self._recognisers[is_own] = self._recogniser(is_own)
-        if len(rows) and (recognise := self._recognisers[is_own]):
-            return recognise(rows)
-        return np.zeros(self._model.task.count_rows(rows), bool)
+            self._recognisers[is_own] = [*self._new_recognisers(is_own)]
+        is_seen = np.zeros(self._model.task.count_rows(rows), bool)
+        for recognise in self._recognisers[is_own] if len(rows) else []:
+            is_seen |= recognise(rows)
+        return is_seen
 
-    def _recogniser(self, is_own: bool) -> Recogniser | None:
+    def _new_recognisers(self, is_own: bool) -> Iterator[Recogniser]:
         task, split, workspace = self._model.task, self._split, self._workspace
         folders = [self.folder] if self.has_shards and not is_own else []
         if split.startswith("test") or not is_own:
             folders += parents_shards(task.spec, self._model.origin, workspace)
-        known = [table for folder in folders for table in seen_tables(folder, split, workspace)]
-        return _recogniser_of(task, known) if known else None
+        if known := [t for folder in folders for t in seen_tables(folder, split, workspace)]:
+            yield _recogniser_of(task, known)
+        is_own_file = is_own and self.has_shards and not self._manifest
+        if is_own_file and rows_stand_alone(task) and task.spec.get("source") != "pcqm4m":
+            # The file still has the repeats of earlier splits, which the run rejected.
+            is_known = _recogniser_of(task, seen_tables(self.folder, split, workspace))
+            has_split = split in ShardManifest.read(self.folder).rows
+            was_held_out = _SameCells(
+                read_split(self.folder, split, workspace) if has_split else []
+            )
+            yield lambda rows: is_known(rows) & ~was_held_out(rows)
 
     @cached_property
     def _manifest(self) -> ShardManifest | None:
@@ -121,7 +132,7 @@ def _recogniser_of(task: Task[Any], known: Sequence[pa.Table]) -> Recogniser:
 
 
 class _SameCells:
-    """For a user's task: a row is known if it has the same cells, apart from its number."""
+    """A row is known if it has the same cells, apart from its number."""
 
     def __init__(self, known: Sequence[pa.Table]) -> None:
         self._known, self._keys = known, dict[tuple[str, ...], set[int]]()

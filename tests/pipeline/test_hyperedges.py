@@ -150,6 +150,27 @@ def test_a_run_of_the_first_release_resumes_with_its_split_and_its_metrics(tmp_p
     assert hypergraph_run(file, tmp_path).name != stopped.name
 
 
+def test_a_run_of_the_first_release_keeps_the_first_rows_that_it_had(tmp_path, monkeypatch):
+    file, limit = write_lines(tmp_path / "data", HYPEREDGES), ["data.max_rows=30", "train.steps=1"]
+    with monkeypatch.context() as first_release:
+        first_release.setattr(
+            preprocessing, "open_source", lambda d: open_source(d).without_times()
+        )
+        stopped = hypergraph_run(file, tmp_path, *limit, *COPIES)
+    model, sampled = trained(stopped), hypergraph_run(file, tmp_path, *limit)
+    rows = [run.open_split("train").tables[0]["row"].to_numpy() for run in (stopped, sampled)]
+    assert rows[0].max() < 100 < rows[1].max()
+    expected = evaluate(stopped, model)["metrics"]
+    assert evaluate(stopped, model, file)["metrics"] == within_rounding(expected)
+    with pytest.raises(UserError, match="number their nodes otherwise"):
+        evaluate(stopped, model, sampled.shards)
+
+    (stopped.checkpoints / "step-000000001" / "manifest.json").write(b"")
+    del stopped.manifest.summary["new_hyperedges"]
+    (stopped.shards / "manifest.json").write_json(stopped.manifest.model_dump())
+    assert hypergraph_run(file, tmp_path, *limit).name == stopped.name
+
+
 def test_a_model_that_ignored_times_is_evaluated_on_the_split_that_it_had(tmp_path):
     pd.DataFrame({"members": HYPEREDGES, "time": range(200)}).to_csv(file := tmp_path / "data")
     run = hypergraph_run(file, tmp_path, "train.steps=1", "data.split=random")

@@ -93,6 +93,22 @@ def test_molecules_are_recognised_in_any_form_and_under_any_label(molecules, tmp
     assert report(molecules, file, "valid")["rows"] == {"valid": len(chose)}
 
 
+def test_a_repeat_that_the_run_rejected_is_left_out_of_the_files_own_split(tmp_path):
+    table = measurements().iloc[:40].assign(split=["train"] * 25 + ["valid"] * 5 + ["test"] * 10)
+    salts = table.iloc[3:5].assign(smiles=lambda rows: rows["smiles"] + ".Cl")
+    extra = pd.concat([table.iloc[:3], salts]).assign(split="test")
+    pd.concat([table, extra]).to_csv(file := tmp_path / "in.csv", index=False)
+    run = table_run(file, tmp_path, "data.targets=logD")
+    assert run.manifest.rows["test"] == 12  # The file's split keeps the salts.
+    assert_only_the_test_rows_are_scored(run, file)
+
+    jets, folder = made_up_jets(60), tmp_path / "jets"
+    folder.mkdir()
+    write_jets(folder / "train.root", jets[:40])
+    write_jets(folder / "test.root", jets[30:])
+    assert_only_the_test_rows_are_scored(jets_run(folder, tmp_path), folder)
+
+
 def test_a_split_that_training_ignored_is_not_trusted(tmp_path):
     measurements().assign(split=["train"] * 90 + ["test"] * 90).to_csv(file := tmp_path / "in.csv")
     run = table_run(file, tmp_path, "data.targets=logD", "data.split=random")

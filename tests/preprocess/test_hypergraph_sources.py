@@ -182,6 +182,7 @@ def test_no_time_lies_in_two_splits(tmp_path, seed):
     [
         ("src,dst,year", "20{:02d}"),
         ("src,dst,Order Date", "20{:02d}-01-01"),
+        ("src,dst,start_date,end_date", "20{:02d}-01-01,2050-01-01"),
         ("", "16000000{:02d}"),
         ("", "20{:02d}-01-01"),
     ],
@@ -190,6 +191,12 @@ def test_times_are_found_under_other_names_and_at_the_ends_of_lines(tmp_path, he
     rows = [[*pair, time.format(40 - i)] for i, pair in enumerate(clustered(40, [2]))]
     graph = read(write_lines(tmp_path / "data", [[header]] * bool(header) + rows, ","))
     assert (graph.rows["test"] - bool(header)).tolist() == [*range(1, 9)]
+
+
+def test_a_column_of_dates_gives_the_times_under_any_name(tmp_path):
+    dates = pd.date_range("2020-01-01", periods=40)[::-1]
+    pd.DataFrame({"members": HYPEREDGES, "published": dates}).to_csv(tmp_path / "data")
+    assert (read(tmp_path / "data").rows["test"] - 1).tolist() == [*range(1, 9)]
 
 
 def test_a_missing_validation_split_is_the_end_of_the_given_training_split(tmp_path):

@@ -77,6 +77,16 @@ def test_ordinary_features_are_kept(tmp_path, target, columns):
     assert {*schema_of(source)} == {"price", *columns}
 
 
+@pytest.mark.parametrize("marks", [(0, 1), ("no", "yes"), ("", "x")])
+@pytest.mark.parametrize("marked", [[0, 1, 2, 3], [1, 2, 3]])
+def test_a_one_hot_encoding_of_the_target_is_refused(tmp_path, marks, marked):
+    classes = NOISE.argsort() % 4
+    columns = {f"is_{c}": np.array(marks)[(classes == c).astype(int)] for c in marked}
+    folder = nodes_in(tmp_path, [f"c{c}" for c in classes], amount=AMOUNTS, **columns)
+    with pytest.raises(UserError, match=r"'is_\d' is part of a one-hot .*inputs=\[amount\]"):
+        source_of(folder, targets="price").describe()
+
+
 def test_each_of_several_targets_is_checked_in_graphs_listed_in_any_order(tmp_path):
     folder = nodes_in(tmp_path, NOISE, graph_id=ROWS % 7, weight=AMOUNTS, pounds=2.2 * AMOUNTS)
     with pytest.raises(UserError, match=r"'pounds' alone gives .*'weight'.*inputs=\[price\]"):

@@ -21,7 +21,7 @@ from preprocess.sources.hypergraphs.splits import given_splits
 
 
 def source_like_training(path: str, trained: dict[str, Any]) -> HypergraphSource:
-    """A model of release 0.1.0 knows its files by a fingerprint in which times play no part."""
+    """A model of release 0.1.0 knows its files by the fingerprint that that release gave them."""
     source = HypergraphSource(DataSettings(source="hypergraph", path=path, **trained["settings"]))
     if source.checksums()[0] == trained["content"]:
         return source
@@ -41,7 +41,7 @@ def read_labelled(
         yield replace(_by_name(source.listing, split, spec, stored, settings.seed), remark=remark)
         return
     if settings.split == "time" and "time" not in source.listing.hyperedges:
-        raise UserError(f"{path} is now split otherwise at equal times; evaluate on its shards")
+        raise UserError(f"{path} is now split by time in another way; evaluate on its shards")
     if trained["node_table"]:
         raise UserError(f"{path} was split together with data.nodes; evaluate on its shards")
     if split not in SPLITS or not len(source.hypergraph.sets[split]):

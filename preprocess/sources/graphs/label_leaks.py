@@ -19,6 +19,7 @@ from preprocess.tables.labels import name_words
 MIN_BLANKS, MAX_CHANCE = 3, 1e-3  # Fewer shared blanks, or likelier ones, may be a coincidence.
 QUANTILES = 8  # A numeric target is compared by these bins.
 MIN_CHANGES, MAX_CHANGES_LEFT = 8, 0.1
+MIN_ONE_HOT_ROWS = 20
 MAX_COMPARISONS, MIN_SAMPLE = 2**24, 1024  # A larger table is sampled.
 _SEED = 0x5A17C0DE  # Not 0, with which the labels of synthetic data were often drawn.
 _LABEL_WORDS = {"label", "labels", "class", "target", "targets", "truth", "outcome"}
@@ -68,6 +69,8 @@ def _suspects(rows: GraphRows, labels: Array) -> Iterator[tuple[str, str]]:
         classes = _binned(column) if target.kind == "regression" else column
         for index in np.flatnonzero(_sorts_classes(order, classes)):
             yield names[index], f"alone gives the target {target.name!r}"
+        for index in _one_hot_columns(features, column) if target.kind == "multiclass" else []:
+            yield names[index], f"is part of a one-hot encoding of the target {target.name!r}"
 
 
 def _is_named_like_a_label(name: str, features: list[str], targets: list[str]) -> bool:
@@ -111,6 +114,20 @@ def _sorts_classes(order: Array, classes: Array) -> Array:
     in_order = in_order[~np.isnan(in_order)].reshape(len(order), total)  # [F, L]
     changes = (in_order[:, 1:] != in_order[:, :-1]).sum(axis=1) - least
     return changes <= MAX_CHANGES_LEFT * by_chance
+
+
+def _one_hot_columns(features: Array, classes: Array) -> Array:
+    """The indices of the features that each mark one class, if at most one class has no mark."""
+    features, classes = features[~np.isnan(classes)], classes[~np.isnan(classes)]  # [L, F], [L]
+    if len(classes) < MIN_ONE_HOT_ROWS:
+        return np.zeros(0, int)
+    marked = np.full(features.shape[1], np.nan)  # [F] the class that each feature marks
+    for extreme in (np.fmin, np.fmax):  # The index of a word such as `yes` may be either.
+        is_set = features == extreme.reduce(features)  # [L, F]
+        first = classes[is_set.argmax(axis=0)]  # [F]
+        marked = np.where((is_set == (classes[:, None] == first)).all(axis=0), first, marked)
+    found = np.flatnonzero(~np.isnan(marked))
+    return found if len(np.unique(marked[found])) >= len(np.unique(classes)) - 1 else found[:0]
 
 
 def _other_inputs(schema: Schema, suspects: list[str]) -> str:

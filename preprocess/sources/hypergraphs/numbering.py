@@ -26,6 +26,7 @@ from preprocess.sources.hypergraphs.splits import (
     gives_split,
     splits_by_time,
 )
+from preprocess.splits import sample_rows
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Hypergraph:
     is_split_drawn: bool
 
 
-def number_nodes(listing: Listing, settings: DataSettings) -> Hypergraph:
+def number_nodes(listing: Listing, settings: DataSettings, samples_rows: bool) -> Hypergraph:
+    """Without `samples_rows`, `data.max_rows` keeps the first rows of each split."""
     nodes, node_of_member, declared = _identify(listing)
     every = pd.DataFrame(
         {"hyperedge": listing.members["hyperedge"].to_numpy(), "id": node_of_member}
@@ -51,7 +53,10 @@ def number_nodes(listing: Listing, settings: DataSettings) -> Hypergraph:
     hyperedges, keys = listing.hyperedges.iloc[usable], sets.keys()
     splits = assign_splits(hyperedges, keys, settings)
     faults[usable[splits == LATE_DUPLICATE]] = LATE_DUPLICATE
-    chosen = {split: np.flatnonzero(splits == split)[: settings.max_rows] for split in SPLITS}
+    chosen = {}
+    for split in SPLITS:
+        found = np.flatnonzero(splits == split)
+        chosen[split] = sample_rows(found, settings) if samples_rows else found[: settings.max_rows]
     train, valid, test = (sets.take(chosen[split]) for split in SPLITS)
 
     known = pd.unique(np.concatenate([train.members, valid.members, declared]))

@@ -24,6 +24,7 @@ from preprocess.sources.hypergraphs.numbering import Hypergraph, number_nodes
 from preprocess.sources.hypergraphs.pairs import count_pairs
 from preprocess.sources.hypergraphs.splits import splits_by_time
 from preprocess.sources.overview import FIRST_ROWS, Column, Overview
+from preprocess.splits import describe_sample
 from preprocess.tables.text import read_bytes
 
 READER_VERSION = 1
@@ -54,10 +55,17 @@ class HypergraphSource(Source):
         graph = self.hypergraph
         return not graph.sets["train"].covers(len(graph.nodes)).all()
 
+    @cached_property
+    def samples_rows(self) -> bool:
+        """Whether `data.max_rows` may cut a split. This must not split the hyperedges, since a file
+        that is only evaluated on may be too small for that."""
+        return bool(describe_sample([len(self.listing.hyperedges)], self.settings))
+
     def checksums(self) -> tuple[str, str | None]:
         """Of the hypergraph's files, and of `data.nodes`."""
         # A model knows its training files by the first, so that is what a new reading changes.
         parts: list[Any] = ["revised"] * self.listing.is_revised + ["by time"] * self._is_resplit()
+        parts += ["sampled"] * self.samples_rows
         with self._files() as (files, nodes):
             for file in files:  # In a folder, a file's name can determine its role.
                 parts.append(
@@ -73,12 +81,13 @@ class HypergraphSource(Source):
         return self.settings.split == "auto" or bool(hyperedges["time"].duplicated().any())
 
     def without_times(self) -> "HypergraphSource":
-        """The source as release 0.1.0 read it, which also matched no negatives."""
+        """The source as release 0.1.0 read it, which also matched no negatives, and kept the first
+        rows under `data.max_rows`."""
         other, hyperedges = HypergraphSource(self.settings), self.listing.hyperedges
         other.listing = replace(
             self.listing, hyperedges=hyperedges.drop(columns="time", errors="ignore")
         )
-        other.matches_negatives = False
+        other.matches_negatives = other.samples_rows = False
         return other
 
     def summary(self) -> dict[str, Any]:
@@ -105,7 +114,7 @@ class HypergraphSource(Source):
 
     @cached_property
     def hypergraph(self) -> Hypergraph:
-        return number_nodes(self.listing, self.settings)
+        return number_nodes(self.listing, self.settings, self.samples_rows)
 
     def pieces(self) -> Iterator[tuple[str, pa.Table]]:
         graph = self.hypergraph

@@ -21,6 +21,7 @@ from preprocess.tables.split_names import flag_columns, splits_of_flags
 from preprocess.tables.text import format_of
 
 _TIME_COLUMN = re.compile(r"year|ts|datetime|created([ _]at)?|.*[ _](date|timestamp)|unix[ _]?time")
+_ISO_DATE = r"\d{4}-\d\d-\d\d($|[ T]\d)"
 
 
 def known_table(file: File) -> pd.DataFrame | None:
@@ -72,8 +73,7 @@ def read_hyperedges(file: File, frame: pd.DataFrame) -> Listing:
         splits = splits_of_flags(frame[flags].to_dict("list"), lambda i: _where(file, frame, i))
         frame = frame.drop(columns=flags).assign(split=splits)
     shared, used = frame.filter(["split"]), _given_columns(file, frame)
-    times = [*frame.filter(["time"])] or [*filter(_TIME_COLUMN.fullmatch, frame)]
-    if len(times) == 1:
+    if times := _time_columns(frame)[:1]:
         shared = shared.assign(time=frame[times[0]])
     if not used and {"edge", "node"} <= {*frame}:
         listing, used = _read_incidences(file, frame, shared), ["edge", "node", "type"]
@@ -119,6 +119,14 @@ def read_nodes(file: File) -> pd.DataFrame:
 
 def _where(file: File, frame: pd.DataFrame, index: int) -> str:
     return f"{file.name}, row {frame.index[index]}"
+
+
+def _time_columns(frame: pd.DataFrame) -> list[str]:
+    """Those that are named like times or, failing that, hold only dates."""
+    if named := [*frame.filter(["time"])] or [*filter(_TIME_COLUMN.fullmatch, frame)]:
+        return named
+    others = frame.drop(columns=["edge", "node", MEMBERS], errors="ignore")
+    return [str(name) for name, cells in others.items() if cells.str.match(_ISO_DATE).all()]
 
 
 def _given_columns(file: File, frame: pd.DataFrame) -> list[str]:
