@@ -195,10 +195,11 @@ def _are_class_indices(name: str, numbers: list[float], rows: int) -> bool:
     if not 2 <= len(numbers) <= MAX_CLASSES or any(number % 1 for number in numbers):
         return False
     lowest, highest = numbers[0], numbers[-1]
-    # One larger number may be a total, or a code for no label such as 99.
-    if not (_are_like_indices(numbers) or _are_like_indices(numbers[:-1])):
-        return False
     is_named = bool(_NAME_OF_CLASSES.fullmatch(" ".join(name_words(name))))
+    may_lack_classes = is_named and lowest in (-1, 0, 1) and highest < 2 * len(numbers)
+    # One larger number may be a total, or a code for no label such as 99.
+    if not (may_lack_classes or _are_like_indices(numbers) or _are_like_indices(numbers[:-1])):
+        return False
     if 2 * len(numbers) > max(rows, 2 * MANY_CLASSES * is_named):  # Few rows share a value.
         return False
     if is_named and lowest >= 0 and _are_like_indices(numbers):
