@@ -196,9 +196,10 @@ def _are_class_indices(name: str, numbers: list[float], rows: int) -> bool:
         return False
     lowest, highest = numbers[0], numbers[-1]
     is_named = bool(_NAME_OF_CLASSES.fullmatch(" ".join(name_words(name))))
-    may_lack_classes = is_named and lowest in (-1, 0, 1) and highest < 2 * len(numbers)
+    has_gaps = lowest in (-1, 0, 1) and highest < 2 * len(numbers)
+    may_be_codes = is_named and (has_gaps or len(numbers) <= MANY_CLASSES)
     # One larger number may be a total, or a code for no label such as 99.
-    if not (may_lack_classes or _are_like_indices(numbers) or _are_like_indices(numbers[:-1])):
+    if not (may_be_codes or _are_like_indices(numbers) or _are_like_indices(numbers[:-1])):
         return False
     if 2 * len(numbers) > max(rows, 2 * MANY_CLASSES * is_named):  # Few rows share a value.
         return False

@@ -314,6 +314,7 @@ def test_a_large_peptide_has_the_scaffold_of_its_rings_and_linkers():
         ("label", ["0.00e+00", "1.00E+00", "2e0"], "multiclass"),
         ("label", [0, 1, 2, 99], None),
         ("class", [*range(7), *range(8, 20)], None),
+        ("class", [2, 4], None),
         ("y", [*range(7), *range(8, 20)], "regression"),
         ("label", [0, 1, 2.5], "regression"),
         ("y", range(60), "regression"),
