@@ -5,6 +5,7 @@ Start with `reference.py`, which defines every layer in plain loops.
 
 from hot.attention import fuse_attention
 from hot.classes import Hyperedges
+from hot.composition import CompositionEncoder
 from hot.encoder import Encoder, EncoderLayer
 from hot.features import seed_projections
 from hot.linear import EquivariantMLP, Linear
@@ -12,6 +13,7 @@ from hot.structure import Structure
 from hot.tensor import SparseTensor
 
 __all__ = [
+    "CompositionEncoder",
     "Encoder",
     "EncoderLayer",
     "EquivariantMLP",

@@ -12,7 +12,7 @@ from hot.attention import head_width
 from hot.classes import EDGE, GRAPH, NODE
 from hot.cpu import Dropout
 from hot.features import draw_projection, feature_map
-from hot.segment import at_least_fp32, segment_max, segment_sum
+from hot.segment import segment_logsumexp
 from hot.structure import Structure
 from hot.tensor import SparseTensor
 
@@ -36,14 +36,6 @@ def attend_to_in_edges(
     weighted = values * (edge_weight * scale.index_select(0, target))
     totals = (own * (self_weight * scale)).flatten(1).index_add(0, target, weighted.flatten(1))
     return totals.view_as(own)
-
-
-def segment_logsumexp(nodes: Tensor, structure: Structure) -> Tensor:
-    """[N, C] -> [G, C] log Σ exp over each graph's nodes, and zero for a graph without any."""
-    wide, graph, count = at_least_fp32(nodes), structure.batch, structure.num_graphs
-    peaks = segment_max(wide.detach(), graph, count)
-    totals = segment_sum((wide - peaks.index_select(0, graph)).exp(), graph, count)
-    return (peaks + (totals + (totals == 0)).log()).to(nodes.dtype)
 
 
 class LeanLayer(nn.Module):
@@ -98,7 +90,7 @@ class SoftMaximumReadout(nn.Module):
         )
 
     def forward(self, nodes: Tensor, structure: Structure) -> Tensor:
-        graphs = segment_logsumexp(self.of_nodes(nodes), structure)
+        graphs = segment_logsumexp(self.of_nodes(nodes), structure.batch, structure.num_graphs)
         return graphs + self.mlp(graphs)
 
 

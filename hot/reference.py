@@ -396,3 +396,85 @@ def lean_readout(x: Features, node_map: Pointwise, mlp: Pointwise) -> Tensor:
     """
     pooled = torch.stack([node_map(x[i]) for i in x if len(i) == 1]).logsumexp(0)
     return pooled + mlp(pooled)
+
+
+# 7. The composition encoder, which is not in the paper
+#
+# No layer above multiplies the pair (i, k) with the pair (k, j), so none can count triangles. This
+# one does, on the unordered pairs within a few hops. Its graphs have every edge in both directions.
+
+Pair = frozenset[int]  # {i, j}, or {i} on the diagonal
+
+
+def balls(x: Features, hops: int, max_paths: int) -> dict[int, dict[int, int]]:
+    """For each node i, the nodes j that it composes with, and their distances.
+
+    A node's radius is the largest, up to `hops`, within which the degrees sum to at most
+    `max_paths`. Node j must be within i's radius and, unless it is a neighbour, i within j's.
+    """
+    nodes = [i[0] for i in x if len(i) == 1]
+    neighbours = {i: [e[1] for e in x if len(e) == 2 and e[0] == i] for i in nodes}
+    within, radius = {i: {i: 0} for i in nodes}, dict.fromkeys(nodes, 0)
+    for i in nodes:
+        for hop in range(1, hops + 1):
+            grown = {j: hop for k in within[i] for j in neighbours[k]} | within[i]
+            if sum(len(neighbours[j]) for j in grown) > max_paths:
+                break
+            within[i], radius[i] = grown, hop
+    return {i: {j: d for j, d in within[i].items() if d <= max(radius[j], 1)} for i in nodes}
+
+
+class CompositionWeights(NamedTuple):
+    own: Pointwise  # W
+    left: Pointwise  # A
+    right: Pointwise  # B
+    from_paths: Pointwise  # M
+    end: Pointwise  # U
+    to_edge: Pointwise  # E
+    source: Pointwise  # S
+    target: Pointwise  # T
+    value: Pointwise  # V
+    out: Pointwise  # W_O
+    gate: Pointwise
+    up: Pointwise
+    down: Pointwise
+
+
+def composition_layer(
+    x: Features, pairs: dict[Pair, Tensor], ball: dict[int, dict[int, int]], w: CompositionWeights
+) -> tuple[Features, dict[Pair, Tensor]]:
+    """With n and p the normalised features of the nodes and the pairs, and e the edges' own:
+
+        m_ij = Σ_k (p_ik A) ⊙ (p_kj B) over the edges kj in i's ball, plus the same with i ↔ j
+        h_ij = SiLU(p_ij W + 0.5 m_ij M + n_i U + n_j U)              pair_ij += h_ij
+        a_t = Σ_s SiLU(e_st + p_st E + n_s S + n_t T) ⊙ (n_s V)       over the edges st
+        z_t = x_t + [0.4 a_t, 0.15 Σ_j h_tj, h_tt] W_O                y_t = z_t + SwiGLU(norm(z_t))
+
+    The diagonal has one sum in m, and counts twice in Σ_j. The edges' features do not change.
+    """
+
+    def norm(vector: Tensor) -> Tensor:
+        return F.layer_norm(vector, vector.shape)
+
+    n, edges = {i: norm(x[(i,)]) for i in ball}, [e for e in x if len(e) == 2]
+    p = {pair: norm(vector) for pair, vector in pairs.items()}
+    m = {pair: torch.zeros_like(vector) for pair, vector in p.items()}
+    for i in ball:
+        for k, j in edges:
+            if k in ball[i] and j in ball[i]:
+                product = w.left(p[Pair((i, k))]) * w.right(p[Pair((k, j))])
+                m[Pair((i, j))] = m[Pair((i, j))] + product
+    h = {}
+    for pair in p:
+        from_ends = w.end(n[min(pair)]) + w.end(n[max(pair)])
+        h[pair] = F.silu(w.own(p[pair]) + w.from_paths(0.5 * m[pair]) + from_ends)
+    y = dict(x)
+    for t in ball:
+        a, diagonal = torch.zeros_like(n[t]), h[Pair((t,))]
+        for s in (s for s, target in edges if target == t):
+            gate = x[s, t] + w.to_edge(p[Pair((s, t))]) + w.source(n[s]) + w.target(n[t])
+            a = a + F.silu(gate) * w.value(n[s])
+        row = sum((h[pair] for pair in h if t in pair), diagonal)
+        z = x[(t,)] + w.out(torch.cat([0.4 * a, 0.15 * row, diagonal]))
+        y[(t,)] = z + w.down(F.silu(w.gate(norm(z))) * w.up(norm(z)))
+    return y, {pair: pairs[pair] + h[pair] for pair in pairs}

@@ -45,6 +45,14 @@ def segment_max(values: Tensor, segment: Tensor, count: int) -> Tensor:
     return zeros.scatter_reduce(0, index, values, "amax", include_self=False)
 
 
+def segment_logsumexp(values: Tensor, segment: Tensor, count: int) -> Tensor:
+    """[R, C], [R] -> [count, C] log Σ exp, a soft maximum. An empty segment gives zero."""
+    wide = at_least_fp32(values)
+    peaks = segment_max(wide.detach(), segment, count)
+    totals = segment_sum((wide - peaks.index_select(0, segment)).exp(), segment, count)
+    return (peaks + (totals + (totals == 0)).log()).to(values.dtype)
+
+
 def at_least_fp32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 

@@ -6,8 +6,9 @@ from hot import SparseTensor
 from hot.classes import EDGE, NODE, EquivalenceClass
 from hot.features import draw_projection, feature_map
 from hot.kernel_attention import kernel_attention
-from hot.lean import LeanEncoder, attend_to_in_edges, segment_logsumexp
+from hot.lean import LeanEncoder, attend_to_in_edges
 from hot.plan import class_plan
+from hot.segment import segment_logsumexp
 from tests.hot.graphs import randomised
 from tests.hot.unpack import reference_lean_encoder
 
@@ -54,7 +55,7 @@ def test_its_attention_is_the_papers_in_edge_class_times_the_groups_size(two_gra
 
 def test_the_soft_maximum_takes_large_values_and_has_the_softmax_as_its_gradient(two_graphs):
     nodes = (1000 * two_graphs.tables[NODE]).float().requires_grad_()
-    (pooled := segment_logsumexp(nodes, two_graphs.structure)).sum().backward()
+    (pooled := segment_logsumexp(nodes, two_graphs.structure.batch, 2)).sum().backward()
     parts = nodes.detach().split([NODES, 2])
     assert_close(pooled, torch.stack([part.logsumexp(0) for part in parts]))
     assert_close(nodes.grad, torch.cat([part.softmax(0) for part in parts]))

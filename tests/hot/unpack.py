@@ -157,3 +157,15 @@ def reference_lean_encoder(model, x):
             graph = reference.lean_layer(graph, lean_weights(layer), phi)
         rows.append(reference.lean_readout(graph, model.readout.of_nodes, model.readout.mlp))
     return torch.stack(rows)
+
+
+def composition_weights(layer):
+    source, target, value, end = (
+        partial(F.linear, weight=weight) for weight in layer.from_nodes.weight.split(layer.parts)
+    )
+    halves = zip(layer.mlp_in.weight.chunk(2), layer.mlp_in.bias.chunk(2), strict=True)
+    gate, up = (partial(F.linear, weight=weight, bias=bias) for weight, bias in halves)
+    of_pairs = layer.own, layer.left, layer.right, layer.from_paths, end, layer.to_edges
+    return reference.CompositionWeights(
+        *of_pairs, source, target, value, layer.to_nodes, gate, up, layer.mlp_out
+    )
