@@ -21,3 +21,14 @@ train:
   batch_size: 32
   rate: 5.0e-3
   log_every: 20
+whole_graphs:  # If the labels are of whole graphs, these keys replace those above.
+  model:
+    kind: composition
+    layers: 4
+    width: 64
+    dropout: 0.0
+  train:
+    optimizer: muon
+    zero_stage: 0
+    patience: null  # Most of the gain comes as the learning rate decays.
+    rate: 3.0e-3

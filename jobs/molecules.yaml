@@ -7,12 +7,11 @@ data:
     descriptors: true
     chemistry: true
     huckel: true
-    canonical: true
 model:
-  kind: lean
+  kind: composition
   layers: 4
   width: 64
-  attention_width: 16
+  attention_width: 16  # For model.kind=lean or encoder.
   heads: 4
   dropout: 0.15
   molecules:
@@ -20,7 +19,7 @@ model:
 train:
   optimizer: muon
   zero_stage: 0
-  epochs: 12
+  epochs: 24
   min_steps: 600
   patience: 15
   batch_size: 64

@@ -180,6 +180,7 @@ class Job(Workspace):
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
+    whole_graphs: dict[Literal["model", "train"], dict[str, Any]] = Field(default_factory=dict)
     tune: TuneSettings = TuneSettings()
     examples: list[dict[str, str]] = Field(default_factory=list)
     code: UserCode | None = None  # Not a setting: it is collected when the job is loaded.
@@ -200,6 +201,10 @@ class Job(Workspace):
                 raise ValueError(f"model.{section} is for the task {task}")
         if self.task != "molecules" and (model.kind in ("laplacian", "lean") or self.train.compile):
             raise ValueError("model.kind=laplacian or lean, and train.compile, are for molecules")
+        if self.task not in ("molecules", "graphs") and model.kind == "composition":
+            raise ValueError("model.kind=composition is for molecules and whole graphs")
+        if self.task != "graphs" and self.whole_graphs:
+            raise ValueError("whole_graphs is for the task graphs")
         if self.task != "molecules" and model.init:
             raise ValueError("model.init is for molecules")
         if not is_hyperedges and self.train.score_copies:
@@ -218,9 +223,9 @@ class Job(Workspace):
             )
         if train.compile and train.zero_stage == 3:
             raise ValueError("train.compile needs a train.zero_stage from 0 to 2")
-        if train.fused and model.kind == "lean":
+        if train.fused and model.kind in ("lean", "composition"):
             raise ValueError(
-                "train.fused is for model.kind=encoder; lean has an attention of its own"
+                f"train.fused is for model.kind=encoder; {model.kind} does not use its attention"
             )
         if train.optimizer == "muon" and train.zero_stage:
             raise ValueError(

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from os import PathLike, fspath
 from pathlib import Path
@@ -22,6 +23,15 @@ from preprocess.common.errors import UserError
 # In the indent or after a key, as in text that was copied from a web page.
 _NO_BREAK_SPACE = re.compile(rb"(?m)^ *(-|[\w.]+:)? *\xc2\xa0")
 _YAML_KINDS = {dict: "a mapping", list: "a list", NoneType: "null"}
+# Only the paper's encoder reads the settings that begin so.
+_ATTENTION_KEYS = (
+    "model.attention",
+    "model.heads",
+    "model.readout_",
+    "model.graphs.order",
+    "model.graphs.triple_layers",
+    "train.fused",
+)
 # KEY=VALUE arguments, or Python values by their dotted keys
 Overrides = Sequence[str] | Mapping[str, Any]
 S = TypeVar("S", bound=BaseModel)
@@ -54,12 +64,33 @@ def load_job(name: str, overrides: Overrides = ()) -> Job:
     if not isinstance(tree, dict):
         raise UserError(f"{path} is no job file: it should hold `key: value` lines")
     job = validated(Job, {"name": path.stem} | _without_empty_sections(tree), overrides)
+    job = _with_canonical_tables(job)
+    _for_whole_graphs(job)  # A mistake there must not wait for the data.
     if job.code:
         raise UserError("`code` is no setting; name your classes as MODULE:CLASS")
     if job.user_classes:
         beside = Path() if name in shipped_jobs() else path.parent
         return job.model_copy(update={"code": gather_code(job.user_classes, beside)})
     return job
+
+
+def _with_canonical_tables(job: Job) -> Job:
+    """The setting's own default must stay, since stored shards and models omit it."""
+    if job.data.source != "table" or "canonical" in job.data.featuriser.model_fields_set:
+        return job
+    return validated(Job, job.model_dump(exclude_unset=True), {"data.featuriser.canonical": True})
+
+
+def job_for_data(job: Job, description: Mapping[str, Any]) -> Job:
+    """Applies the section `whole_graphs`, if the shards of this description label whole graphs."""
+    level = description.get("schema", {}).get("level")
+    return _for_whole_graphs(job) if level == "graphs" else job
+
+
+def _for_whole_graphs(job: Job) -> Job:
+    if not job.whole_graphs:
+        return job
+    return validated(Job, job.model_dump(exclude={"whole_graphs"}), dict(job.whole_graphs))
 
 
 def load_workspace(overrides: Overrides) -> Workspace:
@@ -86,6 +117,7 @@ def validated(model: type[S], tree: dict[str, Any], overrides: Overrides = ()) -
         given = [parse_override(model, override) for override in overrides]
     for key, value in given:
         _apply(tree, key, value)
+        _overrule_whole_graphs(tree, key.removeprefix("tune.space."), value)
     try:
         return model.model_validate(tree)
     except ValidationError as error:
@@ -113,6 +145,22 @@ def _apply(tree: dict[str, Any], key: str, value: Any) -> None:
         tree[section] = dict(tree[section]) if isinstance(tree.get(section), dict) else {}
         tree = tree[section]
     tree[name] = value
+
+
+def _overrule_whole_graphs(tree: dict[str, Any], key: str, value: Any) -> None:
+    """An override wins over that section too, and takes with it what cannot go with it."""
+    if not isinstance(sections := tree.get("whole_graphs"), dict):
+        return
+    with suppress(TypeError, ValueError):  # Validation names a malformed section.
+        sections = {name: dict(keys) for name, keys in sections.items()}
+        kind = sections.get("model", {}).get("kind")
+        if kind and (key.startswith(_ATTENTION_KEYS) or (key == "model.kind" and value != kind)):
+            sections = {}
+        if key == "train.zero_stage" and str(value) != "0":  # Muon needs whole matrices.
+            sections.get("train", {}).pop("optimizer", None)
+        section, _, name = key.partition(".")
+        sections.get(section, {}).pop(name, None)
+        tree["whole_graphs"] = sections
 
 
 def _explain(model: type[BaseModel], error: ValidationError) -> str:

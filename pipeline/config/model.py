@@ -56,13 +56,16 @@ ENCODER_KEYS = [
     "readout_width",
     "readout_heads",
     "eigenvectors",
+    "pair_width",
+    "hops",
+    "max_paths",
 ]
 
 
 class ModelSettings(Settings):
     init: str | None = Field(default=None, min_length=1)
     freeze: bool = False
-    kind: Annotated[str, one_of("encoder", "lean", "mlp", "laplacian")] = "encoder"
+    kind: Annotated[str, one_of("encoder", "composition", "lean", "mlp", "laplacian")] = "encoder"
     options: Options = Field(default_factory=dict)
     attention: Literal["kernel", "softmax"] = "kernel"
     layers: int = Field(default=8, ge=0, le=256)
@@ -73,6 +76,9 @@ class ModelSettings(Settings):
     readout_width: int = Field(default=128, ge=1, le=16384)
     readout_heads: int = Field(default=8, ge=1)
     eigenvectors: int = Field(default=8, ge=1, le=256)
+    pair_width: int = Field(default=16, ge=1, le=16384)
+    hops: int = Field(default=2, ge=1, le=64)
+    max_paths: int = Field(default=512, ge=1, le=2**20)  # of one node
     dropout: float = Field(default=0.1, ge=0, lt=1)
     molecules: MoleculeSettings = MoleculeSettings()
     graphs: GraphSettings = GraphSettings()
@@ -95,6 +101,15 @@ class ModelSettings(Settings):
             )
         if self.kind == "lean" and self.width % self.heads:
             raise ValueError("model.width must be a multiple of model.heads")
+        return self
+
+    @model_validator(mode="after")
+    def _check_composition(self) -> Self:
+        if self.kind == "composition" and (self.attention != "kernel" or not self.layers):
+            raise ValueError(
+                "model.kind=composition has no attention, and needs at least one layer; "
+                "model.kind=encoder takes these settings"
+            )
         return self
 
     @model_validator(mode="after")

@@ -1,13 +1,15 @@
 """The stages of a job, as the driver goes through them. Each skips or resumes what exists."""
 
 import shlex
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
 from pipeline.cluster.connect import Cluster
 from pipeline.config.job import Job
-from pipeline.config.load import validated
+from pipeline.config.load import job_for_data, validated
 from pipeline.console import Console
+from pipeline.driver.first_release import stopped_with_former_defaults
 from pipeline.driver.preprocessing import Preprocessing, shard_report
 from pipeline.driver.stored_shards import (
     require_features_of_parent,
@@ -70,12 +72,21 @@ def prepare_runs(
     with creating_database(job):
         members = member_jobs(stage.job, bool(stage.stored))
         runs = [Run(each, stage.storage, *stage.shards(each.data), parent) for each in members]
+        runs = [_with_settings_for_data(run, console) for run in runs]
         if stage.has_written and not job.is_repeated:
             _say_how_to_resume(stopped_run_on_other_shards(runs[0]), console)
         import torch  # noqa: F401  # Both are needed next, and their import hides the wait.
 
         import pipeline.tracking.client  # noqa: F401
     return runs, stage.mlflow_answered
+
+
+def _with_settings_for_data(run: Run, console: Console) -> Run:
+    job = job_for_data(run.job, run.manifest.description)
+    if (stopped := stopped_with_former_defaults(run)) and stopped.job != job:
+        console.say(f"Run {stopped.name} resumes with the model and recipe of release 0.1.0.")
+        return stopped
+    return replace(run, job=job)
 
 
 def _resume_hyperedges_of_first_release(stage: Preprocessing) -> None:

@@ -106,6 +106,9 @@ class Run:
         written = (c for c in reversed(self.checkpoints.children()) if (c / MANIFEST).is_file())
         return next((checkpoint.name for checkpoint in written), None)
 
+    def is_stopped(self) -> bool:
+        return bool(self.newest_checkpoint()) and not self.result_file.is_file()
+
     def token(self) -> str:
         """Tells this folder's run from one of the same name that was trained in other storage."""
         identity = self.job.identity(self.manifest.rows["train"], with_defaults=True)

@@ -110,7 +110,10 @@ def registry(tmp_path_factory, projects):
 def test_a_printed_job_means_the_same_run_and_the_same_data(name):
     job, then = load_job(printed_job(name)), recorded(STORED / "jobs")
     assert job.identity(then["training_rows"]) == then["jobs"][name]["identity"]
-    assert job.data.model_dump(mode="json", exclude_defaults=True) == then["jobs"][name]["data"]
+    data = job.data.model_dump(mode="json", exclude_defaults=True)
+    if data.get("source") == "table":  # Every spelling now gets one answer.
+        assert data["featuriser"].pop("canonical")
+    assert data == then["jobs"][name]["data"]
 
 
 @pytest.mark.parametrize(("case", "way"), [*product(CASES, ["the same command", "its shards"])])
@@ -145,6 +148,19 @@ def test_a_stopped_run_of_the_shipped_job_resumes_until_it_has_finished(projects
     assert job.data.featuriser.canonical and run_of(job).name == then["run"]
     (here / "work/runs" / then["run"] / "result.json").write_text("{}")
     assert run_of(job).manifest.description["featuriser"]["canonical"]
+
+
+@pytest.mark.parametrize("typed", [[], ["train.epochs=24"], ["model.width=32"]])
+def test_a_stopped_run_resumes_with_the_defaults_that_its_job_had(typed, projects, here):
+    then = recorded(projects / "table")
+    shutil.copytree(projects / "table", here, dirs_exist_ok=True)
+    data = {key: value for key, value in then["settings"].items() if not key.startswith("train.")}
+    settings = [*as_arguments(data), "train.min_steps=1", *typed]
+    shards = f"data.path=work/shards/{then['shards']}"
+    stopped = run_of(load_job(printed_job("molecules"), [*settings, shards]))
+    (stopped.checkpoints / "step-000000001" / "manifest.json").write_json({})
+
+    assert run_of(load_job("molecules", settings)).name == stopped.name
 
 
 def test_a_stopped_run_on_the_first_rows_of_a_file_resumes_on_them(projects, here):

@@ -25,14 +25,17 @@ def run(pcqm, tmp_path):
 
 
 LEAN = ["model.kind=lean", "model.layers=2", "data.featuriser.huckel=true"]
-both_encoders = pytest.mark.parametrize("settings", [[], LEAN], ids=["encoder", "lean"])
+COMPOSITION = ["model.kind=composition", "model.hops=3"]
+each_encoder = pytest.mark.parametrize(
+    "settings", [[], LEAN, COMPOSITION], ids=["encoder", "lean", "composition"]
+)
 
 
 def gradients(task, model, batch):
     return torch.autograd.grad(task.loss(model(batch), batch), [*model.parameters()])
 
 
-@both_encoders
+@each_encoder
 def test_a_step_reads_no_value_from_the_device(pcqm, tmp_path, settings):
     """A tensor on the meta device has no values, so whatever would wait for one fails."""
     run = small_run(pcqm, tmp_path, "model.dropout=0.1", *settings)
@@ -43,9 +46,10 @@ def test_a_step_reads_no_value_from_the_device(pcqm, tmp_path, settings):
     assert [g.shape for g in found] == [p.shape for p in model.parameters()]
 
 
+@pytest.mark.parametrize("settings", [[], COMPOSITION], ids=["encoder", "composition"])
 @pytest.mark.parametrize("rows", [0, 1, 7, 16])
-def test_padding_changes_no_gradient(run, rows):
-    task, model = new_model(run)
+def test_padding_changes_no_gradient(pcqm, tmp_path, settings, rows):
+    task, model = new_model(run := small_run(pcqm, tmp_path, *settings))
     table = loader_of(run).split.tables[0][:rows]
     seed_projections(model, 0)
     plain, padded = (task.collate(table, model, bucketed) for bucketed in (False, True))
@@ -61,7 +65,7 @@ def test_a_bucket_has_room_for_a_ring_and_little_more(atoms, more_bonds):
     assert rows <= 1.125 * (max(atoms, bonds) + abs(atoms - bonds) + 2) + 64
 
 
-@both_encoders
+@each_encoder
 def test_the_model_compiles_whole_and_once_for_batches_of_one_bucket(pcqm, tmp_path, settings):
     torch.compiler.reset()
     task, model = new_model(run := small_run(pcqm, tmp_path, *settings))

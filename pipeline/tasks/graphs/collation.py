@@ -30,6 +30,7 @@ class Collator:
     schema: Schema
     targets: Targets
     settings: GraphSettings  # adjusted to the data by `specify`
+    triples_as_hubs: bool = False
     _last: _Indices | None = None
 
     @property
@@ -94,7 +95,9 @@ class Collator:
         key = [array.tobytes() for array in (nodes, sets.members, sets.sizes, is_directed)]
         if (indices := self._last) is None or indices.key != key:
             with torch.inference_mode(False):
-                entries = entries_of(nodes, sets, is_directed, self.settings.order)
+                entries = entries_of(
+                    nodes, sets, is_directed, self.settings.order, self.triples_as_hubs
+                )
             prepare_encoder(model.encoder, entries.structure)
             graph = LabelPropagation(sets, nodes.sum()) if self.settings.label_inputs else None
             self._last = indices = _Indices(key, entries, graph)

@@ -3,6 +3,7 @@
 A pair is an edge in both directions. A triple is an entry in each of its six orders, and the three
 pairs that it covers; at order 2, those pairs alone. Any other set is a new node, a hub, with an
 edge to each member. So the entries are linear in the members. Copies share a pair or a triple.
+For the composition encoder a triple is a hub too, which loses nothing at order 2.
 
 Shape letters: G graphs, N nodes, S sets, L links, E entries of one table.
 """
@@ -37,11 +38,17 @@ class Entries(NamedTuple):
     roles: dict[int, Tensor]  # arity -> [E, roles] counts for an edge, or for a node's out-edges
 
 
-def entries_of(node_counts: Array, sets: NodeSets, is_directed: Array, order: int) -> Entries:
+def entries_of(
+    node_counts: Array,
+    sets: NodeSets,
+    is_directed: Array,
+    order: int,
+    triples_as_hubs: bool = False,
+) -> Entries:
     """`sets` has node ids that run across the batch. `is_directed`: [S]."""
     num_nodes, sizes, members = int(node_counts.sum()), sets.sizes, sets.members
-    pairs, triples = (np.flatnonzero(sizes == size) for size in (EDGE, TRIPLE))
-    others = np.flatnonzero((sizes < EDGE) | (sizes > TRIPLE))
+    is_pair, is_triple = sizes == EDGE, (sizes == TRIPLE) & (not triples_as_hubs)
+    pairs, triples, others = map(np.flatnonzero, (is_pair, is_triple, ~(is_pair | is_triple)))
     hubs, joined = num_nodes + np.arange(len(others)), sets.take(others)
     graph_of = np.arange(len(node_counts)).repeat(node_counts)
     graph_of = np.r_[graph_of, graph_of[members[sets.starts[others]]]]

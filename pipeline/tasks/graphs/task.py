@@ -13,6 +13,7 @@ from hot.classes import EDGE
 from pipeline.config.job import Job
 from pipeline.config.model import ModelSettings
 from pipeline.tasks import Outputs, Prediction, Step, Task, target_reports
+from pipeline.tasks.encoders import encoder_remarks, fit_encoder
 from pipeline.tasks.graphs.batch import GraphBatch, PackedGraphs
 from pipeline.tasks.graphs.collation import Collator
 from pipeline.tasks.graphs.ids import ids_within_graph
@@ -40,7 +41,9 @@ class GraphProperties(Task[GraphBatch]):
         super().__init__(spec)
         self.config = ModelSettings(**spec["architecture"])
         self.targets, self.schema = Targets(spec), Schema(**spec["schema"])
-        self._collator = Collator(self.schema, self.targets, self.config.graphs)
+        self._collator = Collator(
+            self.schema, self.targets, self.config.graphs, self.config.kind == "composition"
+        )
         self.question = {self.schema.level: self.targets.kinds}, []
         self.averaged_outputs = self.targets.decoded_keys
 
@@ -49,9 +52,12 @@ class GraphProperties(Task[GraphBatch]):
         data, settings = manifest.description, job.model.graphs
         if "schema" not in data:
             raise UserError(f"for the task graphs, {job.data.source} must subclass GraphSource")
+        composes, level = job.model.kind == "composition", data["schema"]["level"]
+        if composes and level != "graphs":
+            raise UserError(f"model.kind=composition is for labels of whole graphs, not of {level}")
         architecture = job.model.model_dump()
         architecture["graphs"] |= {
-            "order": settings.order if data["has_triples"] else EDGE,
+            "order": settings.order if data["has_triples"] and not composes else EDGE,
             "label_inputs": settings.label_inputs and data["splits_share_graphs"],
         }
         return {
@@ -70,6 +76,9 @@ class GraphProperties(Task[GraphBatch]):
                 module.fit_scales(training.features(level).numbers)
         if (labels := model.labels) is not None:
             labels.fit(self._collator.for_training(rows[:GRAPHS_FOR_SCALES], model, seed=0))
+        self.spec |= fit_encoder(
+            model.encoder, rows, lambda part: self.collate(part, model).entries.structure
+        )
 
     def collate(self, rows: pa.Table, model: GraphModel, bucketed: bool = False) -> GraphBatch:
         batch = self._collator.for_scoring(rows, model)
@@ -106,7 +115,8 @@ class GraphProperties(Task[GraphBatch]):
         table |= self.targets.output_cells(outputs)
         csv.write_csv(pa.table(table), folder / f"{split}.csv")
         target_reports.plot(self.targets, split, outputs, folder)
-        return target_reports.remarks(self.targets, split, outputs)
+        remarks = target_reports.remarks(self.targets, split, outputs)
+        return remarks + encoder_remarks(self.spec, split)
 
     @property
     def output_columns(self) -> dict[str, type]:

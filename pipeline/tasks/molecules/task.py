@@ -14,6 +14,7 @@ from torch import Tensor
 from pipeline.config.job import Job
 from pipeline.config.model import ModelSettings
 from pipeline.tasks import Outputs, Prediction, Task, target_reports
+from pipeline.tasks.encoders import ROWS_FOR_SCALES, encoder_remarks, fit_encoder
 from pipeline.tasks.inputs import NumberEmbedding
 from pipeline.tasks.molecules import reports
 from pipeline.tasks.molecules.batch import (
@@ -42,7 +43,6 @@ from preprocess.sources import Converted, Source, open_source
 if TYPE_CHECKING:
     from pipeline.tasks.molecules.prediction import MoleculePredictor
 
-ROWS_FOR_SCALES = 2**16
 _FEATURE_KEYS = [
     "featuriser",
     "featuriser_version",
@@ -100,6 +100,7 @@ class MoleculeProperties(Task[MoleculeBatch]):
             embedding.fit_scales(entry_numbers(rows[:ROWS_FOR_SCALES], side))
         if model.head.mlp is not None:
             model.head.fit_scales(torch.from_numpy(numbers_of(rows)))
+        self.spec |= fit_encoder(model.encoder, rows, lambda r: self.collate(r, model).structure)
 
     def collate(
         self, rows: pa.Table, model: MoleculeModel, bucketed: bool = False
@@ -131,7 +132,8 @@ class MoleculeProperties(Task[MoleculeBatch]):
         if self.spec["source"] == "pcqm4m" and np.isnan(outputs["label"]).all():
             return reports.write_submission(split, outputs, folder)
         target_reports.plot(self.targets, split, outputs, folder)
-        return target_reports.remarks(self.targets, split, outputs)
+        remarks = target_reports.remarks(self.targets, split, outputs)
+        return remarks + encoder_remarks(self.spec, split)
 
     @property
     def output_columns(self) -> dict[str, type]:

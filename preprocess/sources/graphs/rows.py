@@ -34,11 +34,15 @@ def feature_column(level: str, kind: str) -> str:
     return f"{level.removesuffix('s')}_{COLUMN_OF_KIND[kind]}"
 
 
+def count_members(rows: pa.Table) -> Array:
+    """[graphs] the sum of the sizes of each graph's edges and hyperedges."""
+    sets = whole_column(rows["hyperedges"])
+    return np.diff(sets.values.offsets.to_numpy()[sets.offsets.to_numpy()])
+
+
 def in_batches(rows: pa.Table) -> Iterator[pa.Table]:
     """Cuts rows into batches of bounded cost, for scoring."""
-    nodes, sets = whole_column(rows["nodes"]), whole_column(rows["hyperedges"])
-    members = np.diff(sets.values.offsets.to_numpy()[sets.offsets.to_numpy()])
-    costs = nodes.value_lengths().to_numpy() + members
+    costs = whole_column(rows["nodes"]).value_lengths().to_numpy() + count_members(rows)
     return (rows[start:stop] for start, stop in cut_by_cost(costs, ENTRIES_PER_BATCH))
 
 
