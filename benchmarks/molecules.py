@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from pipeline.config.job import Job
-from pipeline.config.load import load_job
+from pipeline.config.load import job_for_data, load_job
 from pipeline.tasks import Task, task_class
 from pipeline.training.distributed import Ranks
 from pipeline.training.environment import keep_freed_memory
@@ -25,7 +25,7 @@ from preprocess.shards.reader import Split
 def shards_of(
     data: Path, workdir: Path | str, name: str = "pcqm4m-tiny", *settings: str
 ) -> Location:
-    """`data` is a folder of shards, or PCQM4M's folder or zip, which is featurised here."""
+    """`data` is a folder of shards, or the job's source, which is featurised here."""
     if (data / MANIFEST).is_file():
         return Location.of(data)
     from preprocess.build import ShardBuild
@@ -44,7 +44,8 @@ def shards_of(
 def open_job(
     shards: Location, name: str, *settings: str
 ) -> tuple[Job, Task[Any], nn.Module, Loader]:
-    job, manifest = load_job(name, settings), ShardManifest.read(shards)
+    manifest = ShardManifest.read(shards)
+    job = job_for_data(load_job(name, settings), manifest.description)
     kind = task_class(job.task)
     task = kind(kind.specify(job, manifest))
     torch.manual_seed(job.seed)

@@ -24,6 +24,7 @@ class Peer(MoleculeModel):
 
     def __init__(self, config: ModelSettings, spec: dict[str, Any]) -> None:
         super().__init__(config, EntrySizes.of(spec))
+        self.encoder = nn.Identity()  # `encode` takes its place.
         self.head = Head(config, Ends(0, 0, len(spec["targets"])))
         self.output = MLP([config.width] * 2, norm=None, plain_last=False)
 

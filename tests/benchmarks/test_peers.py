@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.support import ROOT
+from tests.support.graph_tables import communities, write_tables
 
 
 def test_the_three_models_train_at_a_like_size(pcqm, tmp_path, monkeypatch, capsys):
@@ -24,7 +25,24 @@ def test_the_three_models_train_at_a_like_size(pcqm, tmp_path, monkeypatch, caps
     for result in results:
         assert result["parameters"] == pytest.approx(results[0]["parameters"], rel=0.1)
         assert result["seconds"][-1] >= 0.5
-        assert len(result["valid_mae"]) == 2 and all(map(math.isfinite, result["valid_mae"]))
-        assert result["molecules_per_second"] > 0
+        assert len(result["valid"]) == 2 and all(map(math.isfinite, result["valid"]))
+        assert result["graphs_per_second"] > 0
         assert 0 < result["step_mebibytes"] < result["process_mebibytes"]
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_controls_train_on_whole_graphs_and_score_the_test_split(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import peers
+
+    monkeypatch.setattr(peers, "in_own_process", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(peers, "keep_freed_memory", lambda: None)
+    settings = ["data.targets=[size]", "data.inputs=[lab]", "model.layers=1", "model.width=16"]
+    options = [f"--data={write_tables(tmp_path, communities())}", "--job=graphs", "--seconds=0.02"]
+    options += ["--validations=1", "--test", "--json", "--peers", *peers.CONTROLS]
+    monkeypatch.setattr(sys, "argv", ["peers.py", *options, "--set", *settings])
+    peers.main()
+
+    results = json.loads(capsys.readouterr().out)
+    assert [result["model"] for result in results] == ["hot", *peers.CONTROLS]
+    assert all(math.isfinite(result["test"]) for result in results)

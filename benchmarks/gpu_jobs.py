@@ -1,0 +1,94 @@
+"""Checks a job on a GPU: its gradient against the CPU's, and a run that stops and resumes.
+
+Needs ready shards, and neither Ray, MLflow nor RDKit. Without a GPU, it checks the CPU.
+"""
+
+import argparse
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from molecules import show
+from torch import Tensor
+
+from hot import seed_projections
+from pipeline.config.load import job_for_data, load_job
+from pipeline.runs.run import Run
+from pipeline.training.distributed import Ranks
+from pipeline.training.loader import Loader
+from pipeline.training.prefetch import prefetch
+from pipeline.training.process_group import single_process_group
+from preprocess.common.storage import Location
+from preprocess.shards.format import ShardManifest
+
+STEPS = 40
+TOLERANCES = {"fp32": 1e-3, "bf16": 0.05}  # of the gradient's relative error
+
+
+@dataclass
+class StoppingDriver:
+    """Asks the worker to stop after this step."""
+
+    last_step: int
+    step: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    def say(self, line: str) -> None:
+        print(line, file=sys.stderr)
+
+    def show(self, step: int, metrics: dict[str, float]) -> None:
+        self.step, self.metrics = step, metrics
+
+    def wants_stop(self) -> bool:
+        return self.step >= self.last_step
+
+
+def gradient(run: Run, device: torch.device, precision: str) -> Tensor:
+    """Of the first micro-batch, without dropout."""
+    from pipeline.training.worker import new_model
+
+    task, model = new_model(run)
+    loader = Loader(run.open_split("train"), run.job.train, run.job.seed, Ranks())
+    batch = next(prefetch(task, loader, model.to(device).eval(), device, range(1))).batches[0]
+    seed_projections(model, 0)
+    with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
+        output = model(batch)
+    found = torch.autograd.grad(task.loss(output, batch), [*model.parameters()])
+    return torch.cat([part.flatten() for part in found]).cpu()
+
+
+def check(run: Run, device: torch.device) -> dict[str, float]:
+    from pipeline.training.worker import work
+
+    expected, figures = gradient(run, torch.device("cpu"), "fp32"), {}
+    for precision in TOLERANCES:
+        difference = gradient(run, device, precision) - expected
+        figures[f"gradient_error_{precision}"] = float(difference.norm() / expected.norm())
+    work(run, Ranks(), device, StoppingDriver(run.total_steps // 2))
+    work(run, Ranks(), device, driver := StoppingDriver(run.total_steps))
+    resumed = run.result_file.read_json()["resumed_from_step"]
+    return figures | driver.metrics | {"resumed_from_step": resumed}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job")
+    parser.add_argument("settings", nargs="*")
+    parser.add_argument("--shards", type=Path, required=True, help="from `hot preprocess`")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    shards, has_gpu = Location.of(options.shards), torch.cuda.is_available()
+    with TemporaryDirectory() as workdir, single_process_group(has_gpu, 1) as device:
+        settings = [f"workdir={workdir}", f"train.steps={STEPS}", "train.log_every=10"]
+        manifest = ShardManifest.read(shards)
+        job = job_for_data(load_job(options.job, settings + options.settings), manifest.description)
+        figures = check(Run(job, Location.of(workdir), shards, manifest), device)
+    name = torch.cuda.get_device_name() if has_gpu else "cpu"
+    show({"job": options.job, "device": name, **figures}, options.json)
+    sys.exit(any(not figures[f"gradient_error_{key}"] < most for key, most in TOLERANCES.items()))
+
+
+if __name__ == "__main__":
+    main()
