@@ -90,7 +90,8 @@ def job_for_data(job: Job, description: Mapping[str, Any]) -> Job:
 def _for_whole_graphs(job: Job) -> Job:
     if not job.whole_graphs:
         return job
-    return validated(Job, job.model_dump(exclude={"whole_graphs"}), dict(job.whole_graphs))
+    tree = job.model_dump()
+    return validated(Job, tree, tree.pop("whole_graphs"))
 
 
 def load_workspace(overrides: Overrides) -> Workspace:
