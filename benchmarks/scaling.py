@@ -1,4 +1,4 @@
-"""Time and memory of one 2→2 encoder layer against the size of one graph.
+"""Time and memory of one layer against the size of one graph: Enc(2→2), or the composition encoder.
 
 A step starts from `x`, `edge_index` and `edge_attr`. It checks and packs them, builds every index,
 and runs the layer forward and backward. Time is the CPU time of one thread, user and system.
@@ -19,17 +19,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hot import EncoderLayer, SparseTensor
+from hot import CompositionEncoder, EncoderLayer, SparseTensor
 from pipeline.training.environment import keep_freed_memory
 
 WIDTH, ATTENTION_WIDTH, HEADS = 64, 16, 2  # The layer of the job pcqm4m-tiny.
-NODES = {"kernel": [1_000, 10_000, 100_000], "softmax": [1_000, 3_000, 10_000]}
+NODES = {
+    "kernel": [1_000, 10_000, 100_000],
+    "softmax": [1_000, 3_000, 10_000],
+    "composition": [1_000, 10_000, 100_000],
+}
 MEAN_DEGREE = 4
 ROUNDS = 3
 
 
 class Point(NamedTuple):
-    attention: str
+    kind: str
     graph: str
     nodes: int
     entries: int
@@ -54,14 +58,17 @@ GRAPHS = {"random": random_bonds, "star": star_bonds}
 
 
 class Workload:
-    def __init__(self, attention: str, graph: str, nodes: int) -> None:
+    def __init__(self, kind: str, graph: str, nodes: int) -> None:
         torch.manual_seed(0)
         bonds = GRAPHS[graph](nodes)
         self.edge_index = torch.cat([bonds, bonds.flip(0)], dim=1)
         self.x = torch.randn(nodes, WIDTH, requires_grad=True)
         self.edge_attr = torch.randn(self.edge_index.shape[1], WIDTH, requires_grad=True)
-        self.layer = EncoderLayer(
-            2, 2, WIDTH, attention_width=ATTENTION_WIDTH, heads=HEADS, kernel=attention == "kernel"
+        sizes = {"attention_width": ATTENTION_WIDTH, "heads": HEADS}
+        self.layer = (
+            CompositionEncoder(1, WIDTH)
+            if kind == "composition"
+            else EncoderLayer(2, 2, WIDTH, kernel=kind == "kernel", **sizes)
         )
 
     def build_batch(self) -> SparseTensor:
@@ -71,7 +78,7 @@ class Workload:
 
     def step(self) -> None:
         y = self.layer(self.build_batch())
-        loss = y.nodes.square().mean() + y.edges.square().mean()
+        loss = sum(table.square().mean() for table in y.tables.values())
         torch.autograd.grad(loss, [self.x, self.edge_attr, *self.layer.parameters()])
 
 
@@ -93,10 +100,10 @@ def cpu_seconds(work: Callable[[], object], budget: float) -> tuple[float, float
     return total / calls, user / calls
 
 
-def measure(attention: str, graph: str, sizes: list[int], budget: float) -> list[Point]:
+def measure(kind: str, graph: str, sizes: list[int], budget: float) -> list[Point]:
     workloads, memory = {}, {}
     for nodes in sizes:
-        workload = Workload(attention, graph, nodes)
+        workload = Workload(kind, graph, nodes)
         try:
             workload.build_batch()
         except ValueError as refusal:
@@ -114,21 +121,21 @@ def measure(attention: str, graph: str, sizes: list[int], budget: float) -> list
     for nodes, workload in workloads.items():
         times = map(statistics.median, zip(*rounds[nodes], strict=True))
         entries = nodes + len(workload.edge_attr)
-        points.append(Point(attention, graph, nodes, entries, *times, memory[nodes]))
+        points.append(Point(kind, graph, nodes, entries, *times, memory[nodes]))
     return points
 
 
 def series(points: list[Point]) -> list[list[Point]]:
-    return [list(run) for _, run in groupby(points, key=lambda p: (p.attention, p.graph))]
+    return [list(run) for _, run in groupby(points, key=lambda p: (p.kind, p.graph))]
 
 
 def print_table(points: list[Point]) -> None:
     """Brackets hold the ratio of each figure to that of the next smaller graph."""
-    print("| attention | graph | nodes | entries | seconds | in user mode | peak MiB | batch |")
+    print("| layer | graph | nodes | entries | seconds | in user mode | peak MiB | batch |")
     print("|---" * 8 + "|")
     for run in series(points):
         for last, point in zip([None, *run], run, strict=False):
-            cells = [point.attention, point.graph, f"{point.nodes:,}", f"{point.entries:,}"]
+            cells = [point.kind, point.graph, f"{point.nodes:,}", f"{point.entries:,}"]
             for field, form in [("seconds", ".3f"), ("user_seconds", ".3f"), ("mebibytes", ",.0f")]:
                 value = getattr(point, field)
                 growth = f" (×{value / getattr(last, field):.1f})" if last else ""
@@ -143,12 +150,10 @@ def plot(points: list[Point], file: Path) -> None:
     panels = {"seconds": "CPU seconds a step", "mebibytes": "peak memory, MiB"}
     for axes, (field, label) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         for run in series(points):
-            attention, graph = run[0].attention, run[0].graph
-            style = ("C0" if attention == "kernel" else "C1") + (
-                "o-" if graph == "random" else "^--"
-            )
+            kind, graph = run[0].kind, run[0].graph
+            style = f"C{[*NODES].index(kind)}" + ("o-" if graph == "random" else "^--")
             values = [getattr(point, field) for point in run]
-            axes.loglog([p.entries for p in run], values, style, label=f"{attention}, {graph}")
+            axes.loglog([p.entries for p in run], values, style, label=f"{kind}, {graph}")
         axes.set(xlabel="entries (nodes and directed edges)", ylabel=label)
         axes.grid(alpha=0.3)
     figure.axes[0].legend()
@@ -157,8 +162,8 @@ def plot(points: list[Point], file: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for attention, nodes in NODES.items():
-        parser.add_argument(f"--{attention}", type=int, nargs="*", default=nodes, metavar="NODES")
+    for kind, nodes in NODES.items():
+        parser.add_argument(f"--{kind}", type=int, nargs="*", default=nodes, metavar="NODES")
     parser.add_argument("--seconds", type=float, default=1, help="minimum time of one measurement")
     parser.add_argument("--plot", type=Path, help="write a picture to this file")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
@@ -167,10 +172,10 @@ def main() -> None:
     keep_freed_memory()
 
     points = []
-    for attention in NODES:
+    for kind in NODES:
         for graph in GRAPHS:
-            print(f"Measuring {attention} attention, {graph} graphs.", file=sys.stderr)
-            points += measure(attention, graph, getattr(options, attention), options.seconds)
+            print(f"Measuring {kind}, {graph} graphs.", file=sys.stderr)
+            points += measure(kind, graph, getattr(options, kind), options.seconds)
     if options.json:
         print(json.dumps([point._asdict() for point in points]))
     else:
