@@ -24,7 +24,7 @@ from pipeline.cli.common import (
 )
 from pipeline.config.job import Job
 from pipeline.config.load import find_job, load_job, shipped_jobs
-from pipeline.config.search import job_file, trial_settings
+from pipeline.config.search import trial_settings
 from pipeline.errors import RunError
 from pipeline.training.environment import collect_garbage_rarely
 from preprocess.common.errors import UserError
@@ -128,7 +128,7 @@ def tune(job: JobName, overrides: Overrides = None, as_json: AsJson = False) -> 
 
     with job_session(settings) as (console, executor, cluster):
         report = tune_job(settings, draws, console, executor, cluster)
-    print_report(report | {"job_file": job_file(settings, report["best"])}, as_json)
+    print_report(report, as_json)
 
 
 def _drive(stages: Callable[..., dict[str, Any]], job: Job) -> dict[str, Any]:

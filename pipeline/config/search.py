@@ -53,11 +53,18 @@ def trial_job(job: Job, settings: Sequence[str]) -> Job:
     return validated(Job, job.model_dump(exclude={"tune"}), settings)
 
 
-def job_file(job: Job, settings: Sequence[str]) -> str:
-    """The best trial as YAML, without the locations, which depend on where it runs."""
+def job_file(job: Job, settings: Sequence[str], init: str | None = None) -> str:
+    """The best trial as YAML, without the locations, which depend on where it runs.
+
+    `job` is the one that the trials varied. `init` names its parent, of which it has the checksum.
+    """
     locations: Any = {"code": True, "workdir": True, "storage": True, "mlflow": {"tracking_uri"}}
     tree = trial_job(job, settings).model_dump(
         mode="json", exclude=locations, exclude_defaults=True
     )
+    if init:
+        tree["model"]["init"] = init
+    if job.data.source == "table":  # Left out, it would be read as true.
+        tree["data"].setdefault("featuriser", {})["canonical"] = job.data.featuriser.canonical
     YAML().dump({key: value for key, value in tree.items() if value != {}}, text := io.StringIO())
     return f"# The best trial: {' '.join(settings)}\n{text.getvalue()}"

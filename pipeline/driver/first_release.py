@@ -25,11 +25,16 @@ _FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def stopped_run_of_first_release(job: Job, storage: Location) -> Run | None:
-    for run in filter(None, map(stopped_with_former_defaults, runs_on_any_shards(job, storage))):
+    for run in stopped_runs_of_first_release(job, storage):
         with suppress(UserError):
             if _has_same_data(job, storage, run.manifest.description):
                 return run
     return None
+
+
+def stopped_runs_of_first_release(job: Job, storage: Location) -> Iterator[Run]:
+    """Those of the same settings, on any data."""
+    return filter(None, map(stopped_with_former_defaults, runs_on_any_shards(job, storage)))
 
 
 def stopped_with_former_defaults(run: Run) -> Run | None:

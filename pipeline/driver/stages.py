@@ -3,17 +3,22 @@
 import shlex
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import chain
 from typing import Any
 
 from pipeline.cluster.connect import Cluster
 from pipeline.config.job import Job
 from pipeline.config.load import job_for_data, validated
+from pipeline.config.search import job_file
 from pipeline.console import Console
-from pipeline.driver.first_release import stopped_with_former_defaults
+from pipeline.driver.first_release import (
+    stopped_runs_of_first_release,
+    stopped_with_former_defaults,
+)
 from pipeline.driver.preprocessing import Preprocessing, shard_report
 from pipeline.driver.stored_shards import (
     require_features_of_parent,
-    stopped_run_on_other_shards,
+    run_on_other_shards,
     stopped_runs,
     stored_shards,
 )
@@ -57,7 +62,8 @@ def tune_job(
 
     (base,), _ = prepare_runs(job, console, executor)
     report = shard_report(base.shards, base.manifest)
-    return report | tune_and_register(base, draws, console, cluster)
+    report |= tune_and_register(base, draws, console, cluster)
+    return report | {"job_file": job_file(base.job, report["best"], job.model.init)}
 
 
 def prepare_runs(
@@ -72,18 +78,23 @@ def prepare_runs(
     with creating_database(job):
         members = member_jobs(stage.job, bool(stage.stored))
         runs = [Run(each, stage.storage, *stage.shards(each.data), parent) for each in members]
-        runs = [_with_settings_for_data(run, console) for run in runs]
+        runs = [_with_settings_for_data(run, job.is_repeated, console) for run in runs]
         if stage.has_written and not job.is_repeated:
-            _say_how_to_resume(stopped_run_on_other_shards(runs[0]), console)
+            stopped = chain(
+                stopped_runs(runs[0].job, stage.storage),
+                stopped_runs_of_first_release(stage.job, stage.storage),
+            )
+            _say_how_to_resume(run_on_other_shards(runs[0], stopped), console)
         import torch  # noqa: F401  # Both are needed next, and their import hides the wait.
 
         import pipeline.tracking.client  # noqa: F401
     return runs, stage.mlflow_answered
 
 
-def _with_settings_for_data(run: Run, console: Console) -> Run:
+def _with_settings_for_data(run: Run, is_member: bool, console: Console) -> Run:
     job = job_for_data(run.job, run.manifest.description)
-    if (stopped := stopped_with_former_defaults(run)) and stopped.job != job:
+    # The members of an ensemble must share one model and recipe.
+    if not is_member and (stopped := stopped_with_former_defaults(run)) and stopped.job != job:
         console.say(f"Run {stopped.name} resumes with the model and recipe of release 0.1.0.")
         return stopped
     return replace(run, job=job)

@@ -1,6 +1,6 @@
 """Shards that `data.path` names. They take the place of the job's source and its settings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from pipeline.config.job import Job, task_of_source
@@ -54,9 +54,9 @@ def stopped_runs(job: Job, storage: Location) -> Iterator[Run]:
     return filter(Run.is_stopped, runs_on_any_shards(job, storage))
 
 
-def stopped_run_on_other_shards(run: Run) -> Run | None:
-    """An unfinished run of the same settings, on other shards of what seems to be the same data."""
-    others = (other for other in stopped_runs(run.job, run.storage) if other.name != run.name)
+def run_on_other_shards(run: Run, candidates: Iterable[Run]) -> Run | None:
+    """The first that is on other shards of what seems to be the same data."""
+    others = (other for other in candidates if other.name != run.name)
     return next((other for other in others if _subject(other) == _subject(run)), None)
 
 

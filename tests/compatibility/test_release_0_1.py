@@ -162,6 +162,10 @@ def test_a_stopped_run_resumes_with_the_defaults_that_its_job_had(typed, project
 
     assert run_of(load_job("molecules", settings)).name == stopped.name
 
+    console = Console(io.StringIO())
+    prepare_runs(load_job("molecules", [*settings, "data.seed=1"]), console, local_executor())
+    assert f"data.path={stopped.shards} " in console.stream.getvalue()
+
 
 def test_a_stopped_run_on_the_first_rows_of_a_file_resumes_on_them(projects, here):
     then = recorded(projects / "jets")

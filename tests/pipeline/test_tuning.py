@@ -52,6 +52,13 @@ def test_the_printed_job_is_the_trials(tmp_path):
     assert load_job(str(file), ["workdir=elsewhere"]) == trial_job(job, settings)
 
 
+def test_the_printed_job_keeps_its_spellings_and_names_its_parent(tmp_path):
+    job = load_job("molecules", ["data.featuriser.canonical=false", "model.init=checksum"])
+    (file := tmp_path / "best.yaml").write_text(job_file(job, [], "models:/m/1"))
+    printed = load_job(str(file))
+    assert (printed.data, printed.model.init) == (job.data, "models:/m/1")
+
+
 @pytest.mark.parametrize(
     ("space", "message"),
     [

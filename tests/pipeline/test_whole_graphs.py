@@ -8,10 +8,12 @@ import pytest
 
 import pipeline
 from pipeline.config.load import job_for_data, load_job
+from pipeline.config.search import job_file, trial_job
+from pipeline.driver.stages import prepare_runs
 from pipeline.tasks.encoders import encoder_remarks
 from pipeline.training.worker import new_model
 from preprocess.common.errors import UserError
-from tests.support import run_of, with_database
+from tests.support import QUIET, local_executor, run_of, with_database
 from tests.support.graph_tables import communities, write_tables
 
 
@@ -62,6 +64,12 @@ def test_composition_is_refused_for_labels_of_nodes(tmp_path):
         new_model(run_on(communities(), tmp_path, *settings))
 
 
+def test_the_printed_job_of_a_search_is_the_trials(tmp_path):
+    base = run_on(communities(), tmp_path, "data.targets=[size]", "data.inputs=[lab]").job
+    (file := tmp_path / "best.yaml").write_text(job_file(base, best := ["model.kind=encoder"]))
+    assert load_job(str(file), [f"workdir={tmp_path}"]) == trial_job(base, best)
+
+
 def test_a_run_says_when_the_cap_bites(tmp_path):
     def remarks(*overrides):
         settings = ["data.targets=[size]", "data.inputs=[lab]", *overrides]
@@ -84,6 +92,9 @@ def test_a_stopped_run_of_the_first_release_resumes_with_its_encoder(tmp_path):
 
     resumed = run_on(communities(), tmp_path, *settings)
     assert (resumed.name, resumed.job.model.kind) == (stopped.name, "encoder")
+    repeated = load_job("graphs", [f"data.path={run.shards}", f"workdir={tmp_path}", "repeat=2"])
+    members, _ = prepare_runs(repeated, QUIET, local_executor())
+    assert {member.job.model.kind for member in members} == {"composition"}
     stopped.result_file.write_json({})
     assert run_on(communities(), tmp_path, *settings).job.model.kind == "composition"
 
