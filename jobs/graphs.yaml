@@ -21,7 +21,8 @@ train:
   batch_size: 32
   rate: 5.0e-3
   log_every: 20
-whole_graphs:  # If the labels are of whole graphs, these keys replace those above.
+# If the labels are of whole graphs, the keys under whole_graphs replace those of model and train.
+whole_graphs:
   model:
     kind: composition
     layers: 4

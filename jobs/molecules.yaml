@@ -8,10 +8,10 @@ data:
     chemistry: true
     huckel: true
 model:
-  kind: composition
+  kind: lean
   layers: 4
   width: 64
-  attention_width: 16  # For model.kind=lean or encoder.
+  attention_width: 16
   heads: 4
   dropout: 0.15
   molecules:
@@ -19,7 +19,7 @@ model:
 train:
   optimizer: muon
   zero_stage: 0
-  epochs: 24
+  epochs: 12
   min_steps: 600
   patience: 15
   batch_size: 64

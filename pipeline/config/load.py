@@ -64,7 +64,7 @@ def load_job(name: str, overrides: Overrides = ()) -> Job:
     if not isinstance(tree, dict):
         raise UserError(f"{path} is no job file: it should hold `key: value` lines")
     job = validated(Job, {"name": path.stem} | _without_empty_sections(tree), overrides)
-    job = _with_canonical_tables(job)
+    job = _with_canonical_tables(_with_own_choices(job))
     _for_whole_graphs(job)  # A mistake there must not wait for the data.
     if job.code:
         raise UserError("`code` is no setting; name your classes as MODULE:CLASS")
@@ -72,6 +72,15 @@ def load_job(name: str, overrides: Overrides = ()) -> Job:
         beside = Path() if name in shipped_jobs() else path.parent
         return job.model_copy(update={"code": gather_code(job.user_classes, beside)})
     return job
+
+
+def _with_own_choices(job: Job) -> Job:
+    """A file's own `model.kind` and `tune.space` overrule `whole_graphs`, as arguments do."""
+    if not job.whole_graphs:
+        return job
+    choices = {f"tune.space.{key}": values for key, values in job.tune.space.items()}
+    kind = {} if job.model.kind == "encoder" else {"model.kind": job.model.kind}
+    return validated(Job, job.model_dump(exclude_unset=True), choices | kind)
 
 
 def _with_canonical_tables(job: Job) -> Job:
@@ -155,7 +164,8 @@ def _overrule_whole_graphs(tree: dict[str, Any], key: str, value: Any) -> None:
     with suppress(TypeError, ValueError):  # Validation names a malformed section.
         sections = {name: dict(keys) for name, keys in sections.items()}
         kind = sections.get("model", {}).get("kind")
-        if kind and (key.startswith(_ATTENTION_KEYS) or (key == "model.kind" and value != kind)):
+        is_other_model = (key == "model.kind" and value != kind) or key.startswith(_ATTENTION_KEYS)
+        if kind and (is_other_model or (key, str(value)) == ("model.layers", "0")):
             sections = {}
         if key == "train.zero_stage" and str(value) != "0":  # Muon needs whole matrices.
             sections.get("train", {}).pop("optimizer", None)

@@ -1,16 +1,11 @@
 """Finds a run that release 0.1.0 left unfinished, so that the same command resumes it although
-its data are now split or featurised otherwise, or its job has other defaults."""
+its data are now split or featurised otherwise."""
 
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
-from itertools import product
-from operator import attrgetter
 from typing import Any
 
 from pipeline.config.job import Job
-from pipeline.config.load import load_job, validated
-from pipeline.driver.stored_shards import runs_on_any_shards
+from pipeline.driver.stored_shards import stopped_runs
 from pipeline.runs.run import Run
 from preprocess.build import ShardBuild
 from preprocess.common.errors import UserError
@@ -18,41 +13,19 @@ from preprocess.common.storage import Location
 from preprocess.sources import open_source
 
 _LATER_KEYS = {"stratified", "split_by_parent", "settings_hash", "label_settings", "sampled"}
-# Where that release's shipped jobs differ from today's.
-_FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "molecules": {"model.kind": "lean", "train.epochs": 12},
-}
+
+
+def is_stopped_in_first_release(run: Run) -> bool:
+    is_of_that_release = "nodes" not in run.manifest.shards[0].model_fields_set  # A later key.
+    return is_of_that_release and run.is_stopped()
 
 
 def stopped_run_of_first_release(job: Job, storage: Location) -> Run | None:
-    for run in stopped_runs_of_first_release(job, storage):
+    for run in filter(is_stopped_in_first_release, stopped_runs(job, storage)):
         with suppress(UserError):
             if _has_same_data(job, storage, run.manifest.description):
                 return run
     return None
-
-
-def stopped_runs_of_first_release(job: Job, storage: Location) -> Iterator[Run]:
-    """Those of the same settings, on any data."""
-    return filter(None, map(stopped_with_former_defaults, runs_on_any_shards(job, storage)))
-
-
-def stopped_with_former_defaults(run: Run) -> Run | None:
-    """The unfinished run that the same command began on these shards in that release."""
-    if "nodes" in run.manifest.shards[0].model_fields_set:  # A later key.
-        return None
-    runs = (replace(run, job=job) for job in _former_jobs(run.job))
-    return next(filter(Run.is_stopped, runs), None)
-
-
-def _former_jobs(job: Job) -> Iterator[Job]:
-    """A setting that equals today's default may also have been typed, so both are tried."""
-    former = _FORMER_DEFAULTS.get(job.name, {})
-    today = load_job(job.name) if former else job
-    keys = [key for key in former if attrgetter(key)(job) == attrgetter(key)(today)]
-    for values in product(*([attrgetter(key)(job), former[key]] for key in keys)):
-        with suppress(UserError):
-            yield validated(Job, job.model_dump(), dict(zip(keys, values, strict=True)))
 
 
 def _has_same_data(job: Job, storage: Location, then: dict[str, Any]) -> bool:

@@ -150,23 +150,6 @@ def test_a_stopped_run_of_the_shipped_job_resumes_until_it_has_finished(projects
     assert run_of(job).manifest.description["featuriser"]["canonical"]
 
 
-@pytest.mark.parametrize("typed", [[], ["train.epochs=24"], ["model.width=32"]])
-def test_a_stopped_run_resumes_with_the_defaults_that_its_job_had(typed, projects, here):
-    then = recorded(projects / "table")
-    shutil.copytree(projects / "table", here, dirs_exist_ok=True)
-    data = {key: value for key, value in then["settings"].items() if not key.startswith("train.")}
-    settings = [*as_arguments(data), "train.min_steps=1", *typed]
-    shards = f"data.path=work/shards/{then['shards']}"
-    stopped = run_of(load_job(printed_job("molecules"), [*settings, shards]))
-    (stopped.checkpoints / "step-000000001" / "manifest.json").write_json({})
-
-    assert run_of(load_job("molecules", settings)).name == stopped.name
-
-    console = Console(io.StringIO())
-    prepare_runs(load_job("molecules", [*settings, "data.seed=1"]), console, local_executor())
-    assert f"data.path={stopped.shards} " in console.stream.getvalue()
-
-
 def test_a_stopped_run_on_the_first_rows_of_a_file_resumes_on_them(projects, here):
     then = recorded(projects / "jets")
     shutil.copytree(projects / "jets", here, dirs_exist_ok=True)

@@ -28,8 +28,10 @@ def test_the_page_has_examples_and_names_every_export():
 
 def test_the_scaling_benchmark_finds_linear_memory(monkeypatch, capsys, tmp_path):
     sizes = ["--kernel", "100", "1000", "--softmax", "50", "--seconds", "0"]
+    sizes += ["--composition", "600", "1200"]
     monkeypatch.setattr(sys, "argv", ["", *sizes, "--json", "--plot", str(tmp_path / "plot.png")])
     runpy.run_path(str(ROOT / "benchmarks/scaling.py"), run_name="__main__")
     memory = [point["mebibytes"] for point in json.loads(capsys.readouterr().out)]
     assert 5 < memory[1] / memory[0] <= 11 and 5 < memory[3] / memory[2] <= 11
+    assert 1.5 < memory[7] / memory[6] <= 2.4 and 1.5 < memory[9] / memory[8] <= 2.4
     assert (tmp_path / "plot.png").stat().st_size

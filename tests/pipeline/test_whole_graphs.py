@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import pipeline
-from pipeline.config.load import job_for_data, load_job
+from pipeline.config.load import find_job, job_for_data, load_job
 from pipeline.config.search import job_file, trial_job
 from pipeline.driver.stages import prepare_runs
 from pipeline.tasks.encoders import encoder_remarks
@@ -39,10 +39,27 @@ def test_an_override_wins_and_leaves_the_rest():
 
 
 @pytest.mark.parametrize(
-    "override", ["model.kind=encoder", "model.attention=softmax", "model.graphs.order=2"]
+    "override",
+    ["model.kind=encoder", "model.attention=softmax", "model.graphs.order=2", "model.layers=0"],
 )
 def test_a_setting_of_the_papers_encoder_keeps_that_encoder_and_its_recipe(override):
     assert settings_for("graphs", override) == settings_for("nodes", override)
+
+
+@pytest.mark.parametrize(
+    ("edit", "kind", "keeps_rate"),
+    [
+        ("model:\n  kind: mlp\n", "mlp", True),
+        ("tune: {space: {model.heads: [1, 2]}}\nmodel:\n", "encoder", True),
+        ("tune: {space: {train.rate: [0.1, 0.2]}}\nmodel:\n", "composition", True),
+        ("model:\n", "composition", False),
+    ],
+)
+def test_a_copy_of_the_job_keeps_its_own_kind_and_search(edit, kind, keeps_rate, tmp_path):
+    text = find_job("graphs").read_text().replace("\nmodel:\n", f"\n{edit}")
+    (file := tmp_path / "mine.yaml").write_text(text)
+    job = job_for_data(given := load_job(str(file)), {"schema": {"level": "graphs"}})
+    assert (job.model.kind, job.train.rate == given.train.rate) == (kind, keeps_rate)
 
 
 @pytest.mark.parametrize(
