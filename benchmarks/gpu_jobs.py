@@ -1,6 +1,6 @@
 """Checks a job on a GPU: its gradient against the CPU's, and a run that stops and resumes.
 
-Needs ready shards, and neither Ray, MLflow nor RDKit. Without a GPU, it checks the CPU.
+Needs ready shards, and neither Ray nor MLflow. Without a GPU, it checks the CPU.
 """
 
 import argparse

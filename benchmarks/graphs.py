@@ -26,7 +26,7 @@ CASES = {
     "cora-cit": ["hypergraphs/cora-cit", HALF],
     "house-committees": ["hypergraphs/house-committees", HALF],
     "ENZYMES": ["graphs/ENZYMES"],
-    "triples-order-3": [""],
+    "triples-order-3": ["", "model.graphs.order=3"],
     "triples-order-2": ["", "model.graphs.order=2"],
 }
 GIN_WIDTH, GIN_LAYERS, GIN_EPOCHS, GIN_RATE = 64, 4, 200, 3e-3
