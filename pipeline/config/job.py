@@ -12,7 +12,7 @@ from pipeline.config.model import ModelSettings
 from pipeline.config.search_space import TuneSettings
 from preprocess.common.errors import UserError
 from preprocess.common.user_code import UserCode, is_user_class
-from preprocess.settings import DataSettings, Settings, as_range, count_or_range, one_of
+from preprocess.settings import DataSettings, Options, Settings, as_range, count_or_range, one_of
 
 TASKS = {
     "graphs": "pipeline.tasks.graphs.task:GraphProperties",
@@ -180,7 +180,7 @@ class Job(Workspace):
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
-    whole_graphs: dict[Literal["model", "train"], dict[str, Any]] = Field(default_factory=dict)
+    whole_graphs: dict[Literal["model", "train"], Options] = Field(default_factory=dict)
     tune: TuneSettings = TuneSettings()
     examples: list[dict[str, str]] = Field(default_factory=list)
     code: UserCode | None = None  # Not a setting: it is collected when the job is loaded.
