@@ -15,13 +15,12 @@ from preprocess.sources import open_source
 _LATER_KEYS = {"stratified", "split_by_parent", "settings_hash", "label_settings", "sampled"}
 
 
-def is_stopped_in_first_release(run: Run) -> bool:
-    is_of_that_release = "nodes" not in run.manifest.shards[0].model_fields_set  # A later key.
-    return is_of_that_release and run.is_stopped()
+def is_of_first_release(run: Run) -> bool:
+    return "nodes" not in run.manifest.shards[0].model_fields_set  # A later key.
 
 
 def stopped_run_of_first_release(job: Job, storage: Location) -> Run | None:
-    for run in filter(is_stopped_in_first_release, stopped_runs(job, storage)):
+    for run in filter(is_of_first_release, stopped_runs(job, storage)):
         with suppress(UserError):
             if _has_same_data(job, storage, run.manifest.description):
                 return run
