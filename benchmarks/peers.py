@@ -10,7 +10,6 @@ Memory is the peak of the whole process, and of what torch allocates in one step
 import argparse
 import copy
 import json
-import math
 import multiprocessing
 import resource
 import sys
@@ -42,6 +41,7 @@ from preprocess.shards.format import ShardManifest
 from preprocess.shards.reader import Split
 
 OURS = "hot"
+HIGHER_IS_BETTER = {"accuracy", "auc", "aupr", "r2"}
 TICKS = 10_000  # The learning-rate schedule has this many steps, equally spaced in time.
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ class Result(NamedTuple):
     step_mebibytes: float
     seconds: list[float]  # of training, before each validation
     valid: list[float]  # of `--metric`
-    best: float  # at the validation that the task's own metric prefers
+    best: float
     test: float | None
 
 
@@ -71,7 +71,7 @@ class Training:
             job, self.task, _, self.loader = opened(*options.peer_set)
             self.model = build_peer(name, self.task.spec, parameters)
         elif name in CONTROLS:
-            job, self.task, self.model, self.loader = opened(*options.peer_set)
+            job, self.task, self.model, self.loader = opened(*options.peer_set, "model.members=1")
             sizes = job.model.model_dump(include=COMPOSITION_KEYS)
             self.model.encoder = CONTROLS[name](job.model.layers, **sizes)
         self.task.start(
@@ -117,16 +117,15 @@ def measure(name: str, seed: int, shards: Location, options: argparse.Namespace)
     keep_freed_memory()
     training = Training(name, seed, shards, options)
     batches, graphs, spent = training.batches(), 0, 0.0
-    seconds, scores, least_error = [], [], math.inf
+    seconds, scores = [], []
+    best_of = max if options.metric in HIGHER_IS_BETTER else min
     for part in range(1, options.validations + 1):
         while spent < options.seconds * part / options.validations:
             spent += training.step(rows := next(batches), spent / options.seconds)
             graphs += len(rows)
-        metrics = training.metrics("valid")
         seconds.append(spent)
-        scores.append(metrics[options.metric])
-        if part == 1 or metrics[training.task.selection_metric] < least_error:
-            least_error, best = metrics[training.task.selection_metric], scores[-1]
+        scores.append(training.metrics("valid")[options.metric])
+        if scores[-1] == best_of(scores):
             weights = copy.deepcopy(training.model.state_dict())
     training.model.load_state_dict(weights)
     test = training.metrics("test").get(options.metric) if options.test else None
@@ -143,7 +142,7 @@ def measure(name: str, seed: int, shards: Location, options: argparse.Namespace)
         step_mebibytes=peak_mebibytes(lambda: training.step(next(training.batches()), 0.0)),
         seconds=seconds,
         valid=scores,
-        best=best,
+        best=best_of(scores),
         test=test,
     )
 

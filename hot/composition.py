@@ -9,13 +9,13 @@ D channels of a pair.
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hot.balls import WALK_FEATURES
 from hot.classes import EDGE, GRAPH, NODE
-from hot.cpu import Dropout
-from hot.pairs import WALK_FEATURES, Pairs, local_pairs
-from hot.segment import at_least_fp32, segment_logsumexp, segment_sum
+from hot.operators import Dense, ResidualDropout, Rows, activate, norm, sum_rows, swiglu, take_rows
+from hot.pairs import Pairs, local_pairs
+from hot.segment import at_least_fp32, segment_logsumexp
 from hot.structure import Structure
 from hot.tensor import SparseTensor
 
@@ -24,71 +24,54 @@ PER_PATH, PER_EDGE, PER_PAIR, PER_GRAPH = 0.5, 0.4, 0.15, 4.0
 MAX_DEVIATIONS, LEAST_DEVIATION = 6.0, 1e-3
 
 
-def _norm(rows: Tensor) -> Tensor:
-    """A LayerNorm without weights, since a linear map always follows."""
-    return F.layer_norm(rows, rows.shape[-1:])
-
-
-def _rows(table: Tensor, index: Tensor) -> Tensor:
-    """In fp32. In bf16, a GPU would round after each addition of a sum, or of this gradient."""
-    return at_least_fp32(table).index_select(0, index)
-
-
 def compose(left: Tensor, right: Tensor, paths: Tensor) -> Tensor:
     """[P, D] of pairs, [E, D] of edges, [3, T] -> [P, D]
 
-    m{i, j} = Σ_k left{i, k} ⊙ right(k → j) + Σ_k left{j, k} ⊙ right(k → i)
+    m{i, j} = 0.5 (Σ_k left{i, k} ⊙ right(k → j) + Σ_k left{j, k} ⊙ right(k → i))
     """
     composed, first, edge = paths
-    return segment_sum(_rows(left, first) * _rows(right, edge), composed, len(left))
+    return sum_rows(Rows(left, first), composed, len(left), Rows(right, edge), PER_PATH)
 
 
 class CompositionLayer(nn.Module):
     def __init__(self, width: int, pair_width: int, mlp_width: int, dropout: float) -> None:
         super().__init__()
         self.parts = [width, width, width, pair_width]
-        self.from_nodes = nn.Linear(width, sum(self.parts), bias=False)
-        self.own, self.left, self.right = (nn.Linear(pair_width, pair_width) for _ in range(3))
-        self.from_paths = nn.Linear(pair_width, pair_width, bias=False)
-        self.to_edges = nn.Linear(pair_width, width)
-        self.to_nodes = nn.Linear(width + 2 * pair_width, width)
-        self.mlp_in, self.mlp_out = nn.Linear(width, 2 * mlp_width), nn.Linear(mlp_width, width)
-        self.dropout = Dropout(dropout)
+        self.from_nodes = Dense(width, sum(self.parts), bias=False)
+        self.own, self.left, self.right = (Dense(pair_width, pair_width) for _ in range(3))
+        self.from_paths = Dense(pair_width, pair_width, bias=False)
+        self.to_edges = Dense(pair_width, width)
+        self.to_nodes = Dense(width + 2 * pair_width, width)
+        self.mlp_in, self.mlp_out = Dense(width, 2 * mlp_width), Dense(mlp_width, width)
+        self.dropout = ResidualDropout(dropout)
 
     def forward(
         self, nodes: Tensor, pairs: Tensor, edges: Tensor, ends: Tensor, index: Pairs
-    ) -> tuple[Tensor, Tensor]:
-        """[N, C], [P, D], the edges' features [E, C] and their nodes [2, E] -> nodes and pairs"""
-        as_source, as_target, values, as_end = self.from_nodes(_norm(nodes)).split(self.parts, 1)
-        normed = _norm(pairs)
-        on_edges = _rows(normed, index.of_edges)
-
-        first, second = index.ends
-        hidden = self.own(normed) + self.composed(normed, on_edges, index)
-        hidden = F.silu(hidden + _rows(as_end, first) + _rows(as_end, second))
-        row_sums = segment_sum(hidden, first, len(nodes)).index_add(0, second, hidden)
-
-        source, target = ends
-        gates = edges + self.to_edges(on_edges) + _rows(as_source, source)
-        messages = F.silu(gates + _rows(as_target, target)) * _rows(values, source)
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """[N, C], [P, D], [E, C], and the edges' nodes [2, E] -> nodes, pairs and edges"""
+        as_source, as_target, values, as_end = self.from_nodes(norm(nodes)).split(self.parts, 1)
+        normed, size = norm(pairs), len(nodes)
+        on_edges = take_rows(normed, index.of_edges)
+        hidden = self.own(normed, self.composed(normed, on_edges, index))
+        hidden = activate(hidden, as_end, as_end, index.ends)
+        gates = activate(self.to_edges(on_edges, edges), as_source, as_target, ends)
+        first, second = (sum_rows(Rows(hidden), end, size, scale=PER_PAIR) for end in index.ends)
         gathered = [
-            PER_EDGE * self.aggregated(messages, nodes, ends),
-            PER_PAIR * row_sums,
-            _rows(hidden, index.of_nodes),
+            self.aggregated(gates, values, nodes, ends),
+            first + second,
+            take_rows(hidden, index.of_nodes),
         ]
-        nodes = nodes + self.dropout(self.to_nodes(torch.cat(gathered, 1)))
-        gate, inner = self.mlp_in(_norm(nodes)).chunk(2, 1)
-        return nodes + self.dropout(self.mlp_out(F.silu(gate) * inner)), pairs + hidden
+        nodes = self.dropout.after(self.to_nodes, torch.cat(gathered, 1), nodes)
+        inner = swiglu(self.mlp_in(norm(nodes)))
+        return self.dropout.after(self.mlp_out, inner, nodes), pairs + hidden, edges + gates
 
     def composed(self, pairs: Tensor, on_edges: Tensor, index: Pairs) -> Tensor:
         """[P, D], [E, D] -> [P, D]"""
-        return self.from_paths(
-            compose(self.left(pairs), PER_PATH * self.right(on_edges), index.paths)
-        )
+        return self.from_paths(compose(self.left(pairs), self.right(on_edges), index.paths))
 
-    def aggregated(self, messages: Tensor, nodes: Tensor, ends: Tensor) -> Tensor:
-        """[E, C] -> [N, C]"""
-        return segment_sum(messages, ends[1], len(nodes))
+    def aggregated(self, gates: Tensor, values: Tensor, nodes: Tensor, ends: Tensor) -> Tensor:
+        """[E, C], [N, C] -> [N, C]"""
+        return sum_rows(Rows(gates), ends[1], len(nodes), Rows(values, ends[0]), PER_EDGE)
 
 
 class SumAndMaximumReadout(nn.Module):
@@ -99,14 +82,12 @@ class SumAndMaximumReadout(nn.Module):
     def __init__(self, width: int, mlp_width: int) -> None:
         super().__init__()
         self.register_buffer("mean_nodes", torch.tensor(25.0))
-        self.of_nodes, self.joined = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
-        self.mlp = nn.Sequential(
-            nn.Linear(width, mlp_width), nn.SiLU(), nn.Linear(mlp_width, width)
-        )
+        self.of_nodes, self.joined = Dense(width, 2 * width), Dense(2 * width, width)
+        self.mlp = nn.Sequential(Dense(width, mlp_width), nn.SiLU(), Dense(mlp_width, width))
 
     def forward(self, nodes: Tensor, structure: Structure) -> Tensor:
-        summed, maximised = at_least_fp32(self.of_nodes(_norm(nodes))).chunk(2, 1)
-        sums = segment_sum(summed, structure.batch, structure.num_graphs)
+        summed, maximised = at_least_fp32(self.of_nodes(norm(nodes))).chunk(2, 1)
+        sums = sum_rows(Rows(summed), structure.batch, structure.num_graphs)
         maxima = segment_logsumexp(maximised, structure.batch, structure.num_graphs)
         graphs = self.joined(torch.cat([sums * (PER_GRAPH / self.mean_nodes), maxima], 1))
         return graphs + self.mlp(graphs)
@@ -134,9 +115,8 @@ class CompositionEncoder(nn.Module):
         self.hops, self.max_paths, mlp_width = hops, max_paths, mlp_width or width
         self.register_buffer("mean", torch.zeros(2, WALK_FEATURES))
         self.register_buffer("scale", torch.ones(2, WALK_FEATURES))
-        self.node_walks, self.edge_walks = (nn.Linear(WALK_FEATURES, width) for _ in range(2))
-        self.pair_walks = nn.Linear(WALK_FEATURES + hops + 1, pair_width)
-        self.pair_edges = nn.Linear(width, pair_width)
+        self.pair_walks = Dense(WALK_FEATURES + hops + 1, pair_width)
+        self.pair_edges = Dense(width, pair_width)
         self.layers = nn.ModuleList(
             self.layer_class(width, pair_width, mlp_width, dropout) for _ in range(layers)
         )
@@ -166,25 +146,25 @@ class CompositionEncoder(nn.Module):
                 self.mean[row], self.scale[row] = mean, 1 / deviation.clamp_min(LEAST_DEVIATION)
         self.readout.mean_nodes.fill_(max(structure.size(NODE) / structure.num_graphs, 1))
 
-    def embed(self, x: SparseTensor, index: Pairs) -> tuple[Tensor, Tensor, Tensor]:
-        """-> nodes [N, C] and edges [E, C] with their walks added, and all pairs' walks"""
+    def scaled_walks(self, index: Pairs) -> Tensor:
+        """-> [P, WALK_FEATURES]"""
         kind = index.distances.clamp_max(1)
-        walks = (index.walks - _rows(self.mean, kind)) * _rows(self.scale, kind)
-        walks = walks.clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
-        nodes = at_least_fp32(x.tables[NODE]) + self.node_walks(_rows(walks, index.of_nodes))
-        edges = at_least_fp32(x.tables[EDGE]) + self.edge_walks(_rows(walks, index.of_edges))
-        return nodes, edges, walks
+        walks = (index.walks - take_rows(self.mean, kind)) * take_rows(self.scale, kind)
+        return walks.clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
 
-    def first_pairs(self, edges: Tensor, walks: Tensor, index: Pairs) -> Tensor:
-        """-> [P, D] from each pair's walks, its distance, and its edge in both directions"""
-        distances = index.distances[:, None] == torch.arange(self.hops + 1, device=walks.device)
-        pairs = at_least_fp32(self.pair_walks(torch.cat([walks, distances], 1)))
-        return pairs.index_add(0, index.of_edges, at_least_fp32(self.pair_edges(edges)))
+    def first_pairs(self, edges: Tensor, index: Pairs) -> Tensor:
+        """-> [P, D] from each pair's walks, its distance, and its edge in both directions
+
+        Only the narrow pairs get the walks. Added to the nodes too, they made small data overfit.
+        """
+        distances = index.distances[:, None] == torch.arange(self.hops + 1, device=edges.device)
+        of_edges = sum_rows(Rows(self.pair_edges(edges)), index.of_edges, len(distances))
+        return self.pair_walks(torch.cat([self.scaled_walks(index), distances], 1), of_edges)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         index, ends = self.prepare(x.structure), x.structure.nodes_of[EDGE]
-        nodes, edges, walks = self.embed(x, index)
-        pairs = self.first_pairs(edges, walks, index)
+        nodes, edges = at_least_fp32(x.tables[NODE]), at_least_fp32(x.tables[EDGE])
+        pairs = self.first_pairs(edges, index)
         for layer in self.layers:
-            nodes, pairs = layer(nodes, pairs, edges, ends, index)
+            nodes, pairs, edges = layer(nodes, pairs, edges, ends, index)
         return x.with_tables({GRAPH: self.readout(nodes, x.structure)})

@@ -447,10 +447,11 @@ def composition_layer(
 
         m_ij = Σ_k (p_ik A) ⊙ (p_kj B) over the edges kj in i's ball, plus the same with i ↔ j
         h_ij = SiLU(p_ij W + 0.5 m_ij M + n_i U + n_j U)              pair_ij += h_ij
-        a_t = Σ_s SiLU(e_st + p_st E + n_s S + n_t T) ⊙ (n_s V)       over the edges st
+        g_st = SiLU(e_st + p_st E + n_s S + n_t T)                    e_st += g_st
+        a_t = Σ_s g_st ⊙ (n_s V)                                      over the edges st
         z_t = x_t + [0.4 a_t, 0.15 Σ_j h_tj, h_tt] W_O                y_t = z_t + SwiGLU(norm(z_t))
 
-    The diagonal has one sum in m, and counts twice in Σ_j. The edges' features do not change.
+    The diagonal has one sum in m, and counts twice in Σ_j.
     """
 
     def norm(vector: Tensor) -> Tensor:
@@ -473,7 +474,7 @@ def composition_layer(
         a, diagonal = torch.zeros_like(n[t]), h[Pair((t,))]
         for s in (s for s, target in edges if target == t):
             gate = x[s, t] + w.to_edge(p[Pair((s, t))]) + w.source(n[s]) + w.target(n[t])
-            a = a + F.silu(gate) * w.value(n[s])
+            a, y[s, t] = a + F.silu(gate) * w.value(n[s]), x[s, t] + F.silu(gate)
         row = sum((h[pair] for pair in h if t in pair), diagonal)
         z = x[(t,)] + w.out(torch.cat([0.4 * a, 0.15 * row, diagonal]))
         y[(t,)] = z + w.down(F.silu(w.gate(norm(z))) * w.up(norm(z)))

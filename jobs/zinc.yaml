@@ -14,7 +14,7 @@ model:
 train:
   optimizer: muon
   zero_stage: 0
-  epochs: 150
+  epochs: 100
   batch_size: 64
   rate: 3.0e-3
   warmup: 0.03

@@ -207,6 +207,8 @@ class Job(Workspace):
             raise ValueError("whole_graphs is for the task graphs")
         if self.task != "molecules" and model.init:
             raise ValueError("model.init is for molecules")
+        if self.task != "molecules" and model.members > 1:
+            raise ValueError("model.members is for molecules; for other tasks, use --repeat")
         if not is_hyperedges and self.train.score_copies:
             raise ValueError("train.score_copies is for the task hyperedges")
         if is_hyperedges and model.hyperedges.hide_batch and self.train.min_batches < 2:

@@ -59,6 +59,7 @@ ENCODER_KEYS = [
     "pair_width",
     "hops",
     "max_paths",
+    "members",
 ]
 
 
@@ -79,6 +80,7 @@ class ModelSettings(Settings):
     pair_width: int = Field(default=16, ge=1, le=16384)
     hops: int = Field(default=2, ge=1, le=64)
     max_paths: int = Field(default=512, ge=1, le=2**20)  # of one node
+    members: int = Field(default=1, ge=1, le=64)
     dropout: float = Field(default=0.1, ge=0, lt=1)
     molecules: MoleculeSettings = MoleculeSettings()
     graphs: GraphSettings = GraphSettings()

@@ -37,6 +37,7 @@ _CARRIED_FOLDERS = [
     *(f"pipeline/{name}" for name in ("config", "inference", "runs", "tasks")),
 ]
 _CARRIED_CODE = ["pipeline/*.py", *(f"{folder}/**/*.py" for folder in _CARRIED_FOLDERS)]
+_CARRIED_CODE += ["hot/native/*.cpp", "hot/native/*.h"]
 
 
 def version_uri(version: Any) -> str:

@@ -4,11 +4,13 @@ Shape letters: K matrices of one shape, R rows, C columns.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hot.operators import batched_product
 from pipeline.config.job import Recipe
 
 LEAST_SIDE = 16  # A thinner matrix is an input or an output, whose directions are not alike.
@@ -47,22 +49,25 @@ class Muon(torch.optim.AdamW):
         for shape, same_shape in self._by_shape.items():
             if not (matrices := [matrix for matrix in same_shape if matrix.grad is not None]):
                 continue
-            directions = [self._direction(matrix).reshape(-1, *shape) for matrix in matrices]
-            steps = orthogonalised(torch.cat(directions)).split([*map(len, directions)])
-            for matrix, step in zip(matrices, steps, strict=True):
-                if group["weight_decay"]:
-                    matrix.mul_(1 - group["lr"] * group["weight_decay"])
-                size = group["lr"] * STEP_SIZE * max(shape) ** 0.5
-                matrix.sub_(step.view_as(matrix), alpha=size)
+            directions = torch.cat([d.reshape(-1, *shape) for d in self._directions(matrices)])
+            steps = orthogonalised(directions).flatten().split([m.numel() for m in matrices])
+            if group["weight_decay"]:
+                torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
+            size = group["lr"] * STEP_SIZE * max(shape) ** 0.5
+            torch._foreach_sub_(matrices, [*map(Tensor.view_as, steps, matrices)], alpha=size)
+            for matrix in matrices:
                 matrix.grad = None  # So AdamW skips it.
         super().step()
 
-    def _direction(self, matrix: Tensor) -> Tensor:
-        """The gradient with Nesterov momentum."""
-        assert matrix.grad is not None
-        if not (state := self.state[matrix]):
-            state["momentum"] = torch.zeros_like(matrix)
-        return matrix.grad.lerp(state["momentum"].lerp_(matrix.grad, 1 - MOMENTUM), MOMENTUM)
+    def _directions(self, matrices: list[Tensor]) -> Sequence[Tensor]:
+        """The gradients with Nesterov momentum."""
+        for matrix in matrices:
+            if not self.state[matrix]:
+                self.state[matrix]["momentum"] = torch.zeros_like(matrix)
+        gradients = [matrix.grad for matrix in matrices if matrix.grad is not None]
+        momenta = [self.state[matrix]["momentum"] for matrix in matrices]
+        torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
+        return torch._foreach_lerp(gradients, momenta, MOMENTUM)
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
@@ -72,6 +77,6 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     a, b, c = _POLYNOMIAL
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
     for _ in range(_ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = batched_product(x, x.mT)
+        x = batched_product(batched_product(gram, gram, gram, c, b), x, x, 1, a)
     return x

@@ -8,9 +8,10 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hot import CompositionEncoder, reference
+from hot.balls import COUNTED_STEPS, RANDOM_STEPS
 from hot.classes import EDGE
 from hot.composition import compose
-from hot.pairs import COUNTED_STEPS, RANDOM_STEPS, local_pairs
+from hot.pairs import local_pairs
 from tests.hot.graphs import WIDTH, graph, index, pack, randomised
 from tests.hot.unpack import composition_weights, graphs_of
 
@@ -50,7 +51,12 @@ def test_a_layer_matches_the_reference_in_outputs_and_gradients(part, hops, cap)
     y, new = reference.composition_layer(
         features, dict(zip(keys, pairs, strict=True)), ball, composition_weights(layer)
     )
-    theirs = torch.stack([y[(i,)] for i in sorted(ball)]), torch.stack([*new.values()])
+    edges = [y[edge][None] for edge in map(tuple, x.structure.nodes_of[EDGE].T.tolist())]
+    theirs = (
+        torch.stack([y[(i,)] for i in sorted(ball)]),
+        torch.stack([*new.values()]),
+        torch.cat([x.tables[EDGE][:0], *edges]),
+    )
     assert_close(ours, theirs)
     leaves = [*x.tables.values(), pairs, *layer.parameters()]
     losses = (sum(table.sin().sum() for table in tables) for tables in (ours, theirs))
@@ -78,7 +84,7 @@ def test_one_composition_counts_the_triangles(part):
     adjacency[*edges] = 1
     is_edge = (pairs.distances == 1).float()[:, None]
     through_edges = compose(is_edge, torch.ones(edges.shape[1], 1), pairs.paths) * is_edge
-    assert through_edges.sum() == adjacency.matrix_power(3).trace()
+    assert 2 * through_edges.sum() == adjacency.matrix_power(3).trace()
 
 
 @given(undirected())

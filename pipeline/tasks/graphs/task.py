@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,7 +34,6 @@ GRAPHS_FOR_SCALES = 32
 
 
 class GraphProperties(Task[GraphBatch]):
-    selection_metric = "relative_error"
     row_name = "graphs"
     requirements = ("scipy",)
 
@@ -46,6 +46,11 @@ class GraphProperties(Task[GraphBatch]):
         )
         self.question = {self.schema.level: self.targets.kinds}, []
         self.averaged_outputs = self.targets.decoded_keys
+
+    @cached_property
+    def selection_metric(self) -> str:
+        # A model or a stopped run of 0.1.0 reserves no rows, and has chosen by the relative error.
+        return self.targets.selection_metric if self.targets.reserves_rows else "relative_error"
 
     @classmethod
     def specify(cls, job: Job, manifest: ShardManifest) -> dict[str, Any]:

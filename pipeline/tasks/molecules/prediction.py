@@ -15,7 +15,7 @@ from rdkit import Chem
 
 from pipeline.tasks import Columns, shortest_float
 from pipeline.tasks.molecules.batch import MoleculeBatch, elements_of
-from pipeline.tasks.molecules.model import MoleculeModel
+from pipeline.tasks.molecules.members import AnyModel, bodies_of
 from pipeline.tasks.targets import Targets
 from preprocess.settings import FeaturiserSettings
 from preprocess.shards.columns import Array, column_matrix, cut_by_cost, matrix_column, whole_column
@@ -32,7 +32,7 @@ class MoleculePredictor:
     """Its input columns are the SMILES, followed by those of `data.inputs`."""
 
     spec: dict[str, Any]
-    model: MoleculeModel
+    model: AnyModel
     collate: Callable[[pa.Table], MoleculeBatch]
 
     def smiles_in(self, candidates: list[list[str]]) -> list[str]:
@@ -70,7 +70,8 @@ class MoleculePredictor:
 
     @property
     def embedding_columns(self) -> list[str]:
-        return [f"embedding_{i}" for i in range(self.spec["architecture"]["width"])]
+        width = self.spec["architecture"]["width"] * len(bodies_of(self.model))
+        return [f"embedding_{i}" for i in range(width)]
 
     def _read(self, cells: Columns) -> tuple[pa.Table, list[str | None]]:
         """Shard rows, whose `row` is their index in the input, and each input row's error."""

@@ -25,11 +25,11 @@ from pipeline.tasks.molecules.batch import (
     entry_numbers,
     numbers_of,
 )
-from pipeline.tasks.molecules.head import Ends
+from pipeline.tasks.molecules.head import Ends, Head
+from pipeline.tasks.molecules.members import AnyModel, Members, bodies_of
 from pipeline.tasks.molecules.model import (
     EntrySizes,
     LaplacianModel,
-    MoleculeModel,
     SecondOrderModel,
 )
 from pipeline.tasks.targets import Targets
@@ -62,9 +62,7 @@ class MoleculeProperties(Task[MoleculeBatch]):
         self.config = ModelSettings(**spec["architecture"])
         self.targets, self.featuriser = Targets(spec), FeaturiserSettings(**spec["featuriser"])
         self._is_single_regression = [*self.targets.kinds.values()] == ["regression"]
-        is_plain = not (self.targets.is_log[0] or self.targets.has_bounds[0])
-        is_mae = self._is_single_regression and is_plain and spec["loss"] == "l1"
-        self.selection_metric = "mae" if is_mae else "relative_error"
+        self.selection_metric = self.targets.selection_metric
         self.fixed_columns = () if spec["source"] == "table" else ("smiles",)
         self.number_columns = spec["inputs"]
         logs = {target["name"]: "logarithm" for target in spec["targets"] if "log" in target}
@@ -83,31 +81,34 @@ class MoleculeProperties(Task[MoleculeBatch]):
             **{key: data[key] for key in [*_FEATURE_KEYS, "label_settings"] if key in data},
         }
 
-    def build_model(self) -> MoleculeModel:
+    def build_model(self) -> AnyModel:
         spec, config = self.spec, self.config
         ends = Ends(spec["descriptor_count"], len(spec["inputs"]), self.targets.width)
         kind = LaplacianModel if config.kind == "laplacian" else SecondOrderModel
-        return kind(config, EntrySizes.of(spec), ends)
+        members = [kind(config, EntrySizes.of(spec), ends) for _ in range(config.members)]
+        return Members(members) if config.members > 1 else members[0]
 
-    def start(self, model: MoleculeModel, read: Callable[[str], pa.Table]) -> None:
+    def start(self, model: AnyModel, read: Callable[[str], pa.Table]) -> None:
         rows = read("train")
         by_shard = [np.bincount(elements_of(part)).nonzero()[0] for part in rows["nodes"].chunks]
         self.spec["elements"] = np.unique(np.concatenate(by_shard)).tolist()
         inputs: Any = column_matrix(rows["inputs"]).T if self.spec["inputs"] else []
         self.spec["input_ranges"] = [[float(c.min()), float(c.max())] for c in inputs]
-        for side, embedding in enumerate(model.numbers):
-            assert isinstance(embedding, NumberEmbedding)
-            embedding.fit_scales(entry_numbers(rows[:ROWS_FOR_SCALES], side))
-        if model.head.mlp is not None:
-            model.head.fit_scales(torch.from_numpy(numbers_of(rows)))
-        self.spec |= fit_encoder(model.encoder, rows, lambda r: self.collate(r, model).structure)
+        for body in bodies_of(model):
+            for side, embedding in enumerate(body.numbers):
+                assert isinstance(embedding, NumberEmbedding)
+                embedding.fit_scales(entry_numbers(rows[:ROWS_FOR_SCALES], side))
+            self.spec |= fit_encoder(body.encoder, rows, lambda r: self.collate(r, model).structure)
+        for head in model.head.modules():
+            if isinstance(head, Head) and head.mlp is not None:
+                head.fit_scales(torch.from_numpy(numbers_of(rows)))
 
-    def collate(
-        self, rows: pa.Table, model: MoleculeModel, bucketed: bool = False
-    ) -> MoleculeBatch:
+    def collate(self, rows: pa.Table, model: AnyModel, bucketed: bool = False) -> MoleculeBatch:
         return model.prepare(collate_molecules(rows, self.targets, bucketed))
 
     def loss(self, output: Tensor, batch: MoleculeBatch) -> Tensor:
+        if output.ndim == 3:  # of each member
+            return torch.stack([self.loss(part, batch) for part in output]).mean()
         return self.targets.loss(output, batch.targets, batch.priors, batch.sides)
 
     def outputs(self, output: Tensor, batch: MoleculeBatch) -> Outputs:
@@ -124,7 +125,7 @@ class MoleculeProperties(Task[MoleculeBatch]):
         is_official = found and self.spec["source"] == "pcqm4m" and self._is_single_regression
         return found | reports.official_mae(outputs) if is_official else found
 
-    def finish(self, model: MoleculeModel, validation: Outputs) -> None:
+    def finish(self, model: AnyModel, validation: Outputs) -> None:
         self.targets.calibrate(validation)
 
     def write_artifacts(self, split: str, outputs: Outputs, folder: Path) -> list[str]:
@@ -147,16 +148,16 @@ class MoleculeProperties(Task[MoleculeBatch]):
     def probability_columns(self) -> dict[str, dict[str, str]]:
         return self.targets.probability_columns
 
-    def predictor(self, model: MoleculeModel) -> Prediction:
+    def predictor(self, model: AnyModel) -> Prediction:
         predictor = self._predictor(model)
         return Prediction(predictor.columns_in, predictor.predict)
 
-    def embedder(self, model: MoleculeModel) -> tuple[Prediction, dict[str, type]]:
+    def embedder(self, model: AnyModel) -> tuple[Prediction, dict[str, type]]:
         predictor = self._predictor(model)
         columns = {**dict.fromkeys(predictor.embedding_columns, float), "error": str}
         return Prediction(predictor.smiles_in, predictor.embed), columns
 
-    def labelled_rows(self, path: str, split: str, model: MoleculeModel) -> Iterator[Converted]:
+    def labelled_rows(self, path: str, split: str, model: AnyModel) -> Iterator[Converted]:
         from pipeline.tasks.molecules.labelled import read_labelled
 
         return read_labelled(path, split, self.spec)
@@ -206,7 +207,7 @@ class MoleculeProperties(Task[MoleculeBatch]):
         # The source has already accepted these rows, so they are featurised leniently.
         return convert_labelled(rows, self.featuriser, lenient=True)
 
-    def _predictor(self, model: MoleculeModel) -> "MoleculePredictor":
+    def _predictor(self, model: AnyModel) -> "MoleculePredictor":
         from pipeline.tasks.molecules.prediction import MoleculePredictor  # It imports RDKit.
 
         return MoleculePredictor(self.spec, model, partial(self.collate, model=model))

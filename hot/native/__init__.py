@@ -1,0 +1,86 @@
+"""C++ kernels for a CPU. They are compiled on first use; without a compiler, plain torch runs."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import struct
+import subprocess
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor
+
+_FOLDER = Path(__file__).parent
+_FLAGS = ["-std=c++17", "-O3", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast"]
+_FLAGS += ["-fno-math-errno", "-fno-trapping-math"]  # Either would keep loops from using vectors.
+# Not -march=native, since the nodes of a cluster may share the cache.
+_VECTOR_FLAGS = {
+    "AVX512": ["-march=skylake-avx512", "-mprefer-vector-width=512"],
+    "AVX2": ["-march=haswell"],
+}
+
+_ERRORS = {  # by `Status` in common.h
+    1: (ValueError, "the tables' shapes do not match"),
+    2: (IndexError, "an index is outside its table"),
+}
+
+
+@cache
+def _library() -> ctypes.CDLL | str:
+    """The kernels, or why there are none."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    command = [*compiler, *_FLAGS, *_VECTOR_FLAGS.get(capability, [])]
+    sources = sorted(_FOLDER.glob("*.cpp"))
+    texts = [file.read_text("utf-8") for file in [*sources, _FOLDER / "common.h"]]
+    key = repr([command, texts, platform.machine(), platform.libc_ver()])
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hot")  # noqa: PTH111
+    file = folder / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    try:
+        if not file.is_file():
+            folder.mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(dir=folder) as scratch:
+                built = Path(scratch, file.name)
+                subprocess.run([*command, *sources, "-o", built], check=True, capture_output=True)
+                built.replace(file)
+        return ctypes.CDLL(str(file))
+    except OSError as error:
+        return f"{error.strerror}: {error.filename}" if error.filename else str(error)
+    except subprocess.CalledProcessError as error:
+        lines = error.stderr.decode(errors="replace").splitlines()
+        return " ".join(
+            [f"{compiler[0]} failed.", *[line for line in lines if "error" in line][:1]]
+        )
+
+
+def status() -> str:
+    """Which operators run on this machine's CPU."""
+    if isinstance(library := _library(), str):
+        return f"plain torch, since the C++ kernels could not be built ({library})"
+    return f"C++ kernels ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def runs_on(tensor: Tensor) -> bool:
+    """Whether the kernels can read this tensor: it is a real one, in eager mode, on a CPU."""
+    return (
+        not torch.compiler.is_compiling()
+        and tensor.is_cpu
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and not isinstance(_library(), str)
+    )
+
+
+class Kernel:
+    """A C++ function of one struct, whose fields `layout` gives as the module `struct` does."""
+
+    def __init__(self, name: str, layout: str) -> None:
+        self._name, self._pack = name, struct.Struct(layout).pack
+
+    def __call__(self, *fields: float) -> None:
+        if status := getattr(_library(), self._name)(self._pack(*fields)):
+            kind, cause = _ERRORS[status]
+            raise kind(f"{self._name}: {cause}")

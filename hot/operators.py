@@ -1,0 +1,100 @@
+"""The operators of the composition encoder. Each is plain torch, or in fp32 on a CPU one kernel.
+
+Gathers and sums are in fp32. In bf16, a GPU would round after each addition.
+
+Shape letters: R rows, T items, C channels, I input channels, O output channels.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hot import native
+from hot.native import functions
+from hot.segment import at_least_fp32, segment_sum
+
+
+class Rows(NamedTuple):
+    """`table[index]`, which a kernel reads in place."""
+
+    table: Tensor  # [R, C]
+    at: Tensor | None = None  # [T], or all rows in order
+
+    def gathered(self) -> Tensor:
+        table = at_least_fp32(self.table)
+        return table if self.at is None else table.index_select(0, self.at)
+
+
+def _is_fused(table: Tensor) -> bool:
+    is_fp32 = table.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return is_fp32 and native.runs_on(table)
+
+
+class Dense(nn.Linear):
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        """[R, I], [R, O] -> [R, O]"""
+        if _is_fused(input):
+            return functions.Linear.apply(input, self.weight, self.bias, residual)
+        return super().forward(input) if residual is None else residual + super().forward(input)
+
+
+def batched_product(
+    a: Tensor, b: Tensor, addend: Tensor | None = None, alpha: float = 1, beta: float = 1
+) -> Tensor:
+    """alpha a b + beta addend, of batches of matrices. It is not for gradients to pass through."""
+    if _is_fused(a):
+        return functions.matmul(a, b, addend, None, alpha, beta)
+    return alpha * a @ b if addend is None else torch.baddbmm(addend, a, b, alpha=alpha, beta=beta)
+
+
+def take_rows(table: Tensor, index: Tensor) -> Tensor:
+    """[R, C], [T] -> [T, C]"""
+    if _is_fused(table):
+        return functions.SumProducts.apply(table, index, None, None, None, len(index), 1)
+    return Rows(table, index).gathered()
+
+
+def sum_rows(
+    rows: Rows, to: Tensor, count: int, times: Rows | None = None, scale: float = 1
+) -> Tensor:
+    """-> [count, C], whose row s is scale × Σ rows[t] ⊙ times[t] over the items with to[t] = s"""
+    if _is_fused(rows.table):
+        return functions.SumProducts.apply(*rows, *(times or (None, None)), to, count, scale)
+    items = rows.gathered() if times is None else rows.gathered() * times.gathered()
+    return scale * segment_sum(items, to, count)
+
+
+def activate(own: Tensor, first: Tensor, second: Tensor, ends: Tensor) -> Tensor:
+    """[T, C], two tables, [2, T] -> [T, C] SiLU(own + first[ends[0]] + second[ends[1]])"""
+    if _is_fused(own):
+        return functions.Activate.apply(own, first, second, *ends)
+    return F.silu(own + take_rows(first, ends[0]) + take_rows(second, ends[1]))
+
+
+def swiglu(both: Tensor) -> Tensor:
+    """[R, 2 C] -> [R, C] SiLU of the first half, times the second"""
+    if _is_fused(both):
+        return functions.SwiGLU.apply(both)
+    gate, inner = both.chunk(2, 1)
+    return F.silu(gate) * inner
+
+
+def norm(rows: Tensor) -> Tensor:
+    """A LayerNorm without weights, for where a linear map follows."""
+    if _is_fused(rows):
+        return functions.Norm.apply(rows)
+    return F.layer_norm(rows, rows.shape[-1:])
+
+
+class ResidualDropout(nn.Dropout):
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        """[R, C] -> residual + dropout(input)"""
+        if self.training and 0 < self.p < 1 and _is_fused(input):
+            return functions.Dropout.apply(input, residual, self.p, int(torch.randint(2**32, ())))
+        return super().forward(input) if residual is None else residual + super().forward(input)
+
+    def after(self, layer: Dense, input: Tensor, residual: Tensor) -> Tensor:
+        """residual + dropout(layer(input)). Without dropout, the product adds the residual."""
+        return self(layer(input), residual) if self.training and self.p else layer(input, residual)
