@@ -8,10 +8,11 @@ data:
     chemistry: true
     huckel: true
 model:
-  kind: lean
+  kind: composition
+  members: 3
   layers: 4
   width: 64
-  attention_width: 16
+  attention_width: 16  # This and heads are for model.kind=lean or encoder.
   heads: 4
   dropout: 0.15
   molecules:
@@ -19,12 +20,12 @@ model:
 train:
   optimizer: muon
   zero_stage: 0
-  epochs: 12
+  epochs: 20
   min_steps: 600
   patience: 15
   batch_size: 64
   min_batches: 24
   rate: 2.0e-3
-  weight_decay: 0.1
+  weight_decay: 0.3
   log_every: 20
   threads: 1  # Batches are small. More threads gain little, and stall when cores are busy.

@@ -1,15 +1,18 @@
-# All of PCQM4M on GPUs, with the lean encoder. NOT YET RUN: its sizes and learning rate are a guess.
+# All of PCQM4M on GPUs, with the composition encoder.
+# NOT YET RUN: its sizes and learning rate are a guess.
 data:
   source: pcqm4m
   featuriser:
     chemistry: true
     huckel: true
 model:
-  kind: lean
+  kind: composition
   layers: 12
   width: 256
   mlp_width: 512
-  attention_width: 64
+  pair_width: 64
+  hops: 3
+  attention_width: 64  # This and heads are for model.kind=lean or encoder.
   heads: 8
   dropout: 0.05
 train:

@@ -5,6 +5,10 @@ ARG VARIANT=cpu
 FROM python:3.11.14-slim-bookworm@sha256:65a93d69fa75478d554f4ad27c85c1e69fa184956261b4301ebaf6dbb0a3543d AS base
 ENV PIP_NO_CACHE_DIR=1 \
     PIP_ROOT_USER_ACTION=ignore
+# Our CPU kernels and Triton's launchers are compiled on first use, into a cache under HOME.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
 COPY constraints.txt /opt/hot/
 
 FROM base AS torch-cpu
@@ -13,10 +17,6 @@ RUN pip install --constraint /opt/hot/constraints.txt --no-deps \
 
 # PyPI's torch brings CUDA, NCCL and Triton. Only the driver comes from the node.
 FROM base AS torch-cuda
-# Triton compiles its launchers with the C compiler, into a cache that must be writable.
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
-    && rm -rf /var/lib/apt/lists/*
 RUN pip install --constraint /opt/hot/constraints.txt torch
 # GKE mounts the driver under /usr/local/nvidia.
 ENV TRITON_CACHE_DIR=/home/hot/.cache/triton \

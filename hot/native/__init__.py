@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
+PLAIN = "plain torch"
 _FOLDER = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-O3", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast"]
 _FLAGS += ["-fno-math-errno", "-fno-trapping-math"]  # Either would keep loops from using vectors.
@@ -60,7 +61,7 @@ def _library() -> ctypes.CDLL | str:
 def status() -> str:
     """Which operators run on this machine's CPU."""
     if isinstance(library := _library(), str):
-        return f"plain torch, since the C++ kernels could not be built ({library})"
+        return f"{PLAIN}, since the C++ kernels could not be built ({library})"
     return f"C++ kernels ({torch.backends.cpu.get_cpu_capability()})"
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from pipeline.config.job import Job
-from pipeline.driver.stored_shards import stopped_runs
+from pipeline.driver.former_defaults import stopped_runs_of_first_release
 from pipeline.runs.run import Run
 from preprocess.build import ShardBuild
 from preprocess.common.errors import UserError
@@ -15,12 +15,8 @@ from preprocess.sources import open_source
 _LATER_KEYS = {"stratified", "split_by_parent", "settings_hash", "label_settings", "sampled"}
 
 
-def is_of_first_release(run: Run) -> bool:
-    return "nodes" not in run.manifest.shards[0].model_fields_set  # A later key.
-
-
 def stopped_run_of_first_release(job: Job, storage: Location) -> Run | None:
-    for run in filter(is_of_first_release, stopped_runs(job, storage)):
+    for run in stopped_runs_of_first_release(job, storage):
         with suppress(UserError):
             if _has_same_data(job, storage, run.manifest.description):
                 return run

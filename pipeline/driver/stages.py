@@ -11,7 +11,10 @@ from pipeline.config.job import Job
 from pipeline.config.load import job_for_data, validated
 from pipeline.config.search import job_file
 from pipeline.console import Console
-from pipeline.driver.first_release import is_of_first_release
+from pipeline.driver.former_defaults import (
+    stopped_runs_of_first_release,
+    stopped_with_former_defaults,
+)
 from pipeline.driver.preprocessing import Preprocessing, shard_report
 from pipeline.driver.stored_shards import (
     require_features_of_parent,
@@ -77,10 +80,10 @@ def prepare_runs(
         runs = [Run(each, stage.storage, *stage.shards(each.data), parent) for each in members]
         runs = [_with_settings_for_data(run, job.is_repeated, console) for run in runs]
         if stage.has_written and not job.is_repeated:
-            stopped = stopped_runs(runs[0].job, stage.storage)
-            if runs[0].job != stage.job:  # Release 0.1.0 had no section `whole_graphs`.
-                former = filter(is_of_first_release, stopped_runs(stage.job, stage.storage))
-                stopped = chain(stopped, former)
+            stopped = chain(
+                stopped_runs(runs[0].job, stage.storage),
+                stopped_runs_of_first_release(stage.job, stage.storage),
+            )
             _say_how_to_resume(run_on_other_shards(runs[0], stopped), console)
         import torch  # noqa: F401  # Both are needed next, and their import hides the wait.
 
@@ -91,9 +94,9 @@ def prepare_runs(
 def _with_settings_for_data(run: Run, is_member: bool, console: Console) -> Run:
     job = job_for_data(run.job, run.manifest.description)
     # The members of an ensemble must share one model and recipe.
-    if job is not run.job and not is_member and is_of_first_release(run) and run.is_stopped():
-        console.say(f"Run {run.name} resumes with the model and recipe of release 0.1.0.")
-        return run
+    if not is_member and (stopped := stopped_with_former_defaults(run)) and stopped.job != job:
+        console.say(f"Run {stopped.name} resumes with the model and recipe of release 0.1.0.")
+        return stopped
     return replace(run, job=job)
 
 

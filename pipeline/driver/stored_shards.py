@@ -42,14 +42,17 @@ def require_features_of_parent(job: Job, folder: Location, manifest: ShardManife
             )
 
 
-def stopped_runs(job: Job, storage: Location) -> Iterator[Run]:
-    """The unfinished runs with this job's settings of the model and training, on any shards."""
+def runs_on_any_shards(job: Job, storage: Location) -> Iterator[Run]:
+    """This job's run on each folder of shards, whether or not it has begun."""
     folders = (storage / "shards").children()
     for folder in folders if len(folders) <= MAX_FOLDERS_SEARCHED else []:
         with suppress(UserError):  # The folder is unfinished, or cannot be trained on.
-            run = Run(job, storage, folder, ShardManifest.read(folder))
-            if run.is_stopped():
-                yield run
+            yield Run(job, storage, folder, ShardManifest.read(folder))
+
+
+def stopped_runs(job: Job, storage: Location) -> Iterator[Run]:
+    """The unfinished runs with this job's settings of the model and training, on any shards."""
+    return filter(Run.is_stopped, runs_on_any_shards(job, storage))
 
 
 def run_on_other_shards(run: Run, candidates: Iterable[Run]) -> Run | None:

@@ -66,6 +66,7 @@ def run_report(run: Run, tracker: Tracker, result: Any) -> dict[str, Any]:
         "resumed_from_step": result["resumed_from_step"],
         "best_step": result["step"],
         "metrics": result["metrics"],
+        "operators": result.get("operators", "not recorded"),  # by release 0.1.0
         "artifacts": str(run.artifacts),
     }
 

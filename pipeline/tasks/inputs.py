@@ -8,8 +8,6 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from hot.operators import Dense
-
 MAX_DEVIATIONS = 6.0  # Clips outliers, such as a count that was rare in the training split.
 
 
@@ -58,7 +56,7 @@ class Standardiser(nn.Module):
 class NumberEmbedding(Standardiser):
     def __init__(self, count: int, width: int) -> None:
         super().__init__(count)
-        self.linear = Dense(count, width, bias=False)
+        self.linear = nn.Linear(count, width, bias=False)
 
     def forward(self, numbers: Tensor) -> Tensor:
         """[entries, N] -> [entries, C]"""

@@ -1,10 +1,10 @@
-"""Applies `train.fused`, `train.compile` and `train.cuda_graphs` to a model."""
+"""Applies `train.fused`, `train.compile` and `train.cuda_graphs` to a model, and names its path."""
 
 import torch
 from torch import nn
 
-from hot import fuse_attention
-from pipeline.config.job import TrainSettings
+from hot import fuse_attention, native
+from pipeline.config.job import Job, TrainSettings
 from preprocess.common.errors import UserError
 
 MAX_COMPILED_SIZES = 32  # Batches of any further size run eagerly.
@@ -27,3 +27,12 @@ def accelerate(
         # As in DeepSpeed. By default, attention's fp32 products would be bf16 on the way back.
         torch._functorch.config.backward_pass_autocast = "off"
         model.compile(dynamic=False, mode="reduce-overhead" if settings.cuda_graphs else None)
+
+
+def operators_in_use(job: Job, device: torch.device) -> str:
+    """For the run's summary."""
+    if job.model.kind == "composition" and device.type == "cpu" and job.train.precision != "bf16":
+        return native.status()
+    if job.train.fused:
+        return "Triton kernels"
+    return "torch.compile" if job.train.compile else native.PLAIN

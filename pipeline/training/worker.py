@@ -16,6 +16,7 @@ from pipeline.runs.metric_log import new_record
 from pipeline.runs.run import Run
 from pipeline.runs.stored_model import DESCRIPTION, StoredModel
 from pipeline.tasks import Task, task_class
+from pipeline.training.acceleration import operators_in_use
 from pipeline.training.distributed import Ranks
 from pipeline.training.engine import DeepSpeedEngine
 from pipeline.training.lineage import RecognisesRows, parents_shards, seen_tables
@@ -134,6 +135,7 @@ def _finish(
             (run.artifacts / file.name).write(file.read_bytes())
     replace(best, weights=model.cpu().state_dict()).write(run.model)
     result = {**new_record(step, metrics), **selection_score(task, outputs["valid"])}
+    result["operators"] = operators_in_use(run.job, device)
     run.result_file.write_json({**result, "resumed_from_step": start.step, "remarks": remarks})
 
 

@@ -18,10 +18,11 @@ from typer.testing import CliRunner
 import hot
 import pipeline
 from pipeline.cli import app
-from pipeline.config.job import Workspace
-from pipeline.config.load import load_job
+from pipeline.config.job import Job, Workspace
+from pipeline.config.load import load_job, validated
 from pipeline.config.search import trial_settings
 from pipeline.console import Console
+from pipeline.driver.former_defaults import FORMER_DEFAULTS
 from pipeline.driver.stages import prepare_runs
 from pipeline.runs.metric_log import read_pages
 from pipeline.tracking.client import open_client
@@ -148,6 +149,31 @@ def test_a_stopped_run_of_the_shipped_job_resumes_until_it_has_finished(projects
     assert job.data.featuriser.canonical and run_of(job).name == then["run"]
     (here / "work/runs" / then["run"] / "result.json").write_text("{}")
     assert run_of(job).manifest.description["featuriser"]["canonical"]
+
+
+@pytest.mark.parametrize("typed", [[], ["train.epochs=20"], ["model.width=32", "name=mine"]])
+def test_a_stopped_run_resumes_with_the_defaults_that_its_job_had(typed, projects, here):
+    then = recorded(projects / "table")
+    shutil.copytree(projects / "table", here, dirs_exist_ok=True)
+    data = {key: value for key, value in then["settings"].items() if not key.startswith("train.")}
+    settings = [*as_arguments(data), "train.min_steps=1", *typed]
+    shards = f"data.path=work/shards/{then['shards']}"
+    stopped = run_of(load_job(printed_job("molecules"), [*settings, shards]))
+    (stopped.checkpoints / "step-000000001" / "manifest.json").write_json({})
+
+    assert run_of(load_job("molecules", settings)).name == stopped.name
+
+    console = Console(io.StringIO())
+    prepare_runs(load_job("molecules", [*settings, "data.seed=1"]), console, local_executor())
+    assert f"data.path={stopped.shards} " in console.stream.getvalue()
+
+
+@pytest.mark.parametrize("name", sorted(file.stem for file in STORED.glob("jobs/*.yaml")))
+def test_the_former_defaults_are_those_of_the_release(name):
+    today = validated(Job, load_job(name).model_dump(), FORMER_DEFAULTS.get(name, {}))
+    then = load_job(printed_job(name))
+    then = validated(Job, then.model_dump(), {"train.score_copies": today.train.score_copies})
+    assert today.identity(100_000) == then.identity(100_000)
 
 
 def test_a_stopped_run_on_the_first_rows_of_a_file_resumes_on_them(projects, here):

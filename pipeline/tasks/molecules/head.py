@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hot.operators import Dense
 from pipeline.config.model import ModelSettings
 from pipeline.tasks.inputs import Standardiser
 
@@ -28,18 +27,18 @@ class Head(Standardiser):
         num_numbers, num_targets = ends.descriptors + ends.inputs, ends.targets
         super().__init__(num_numbers)
         self.ends, self.dropout = ends, nn.Dropout(config.dropout)
-        self.linear = Dense(config.width, num_targets)
+        self.linear = nn.Linear(config.width, num_targets)
         self.mlp = None
         if num_numbers:
             width = config.molecules.head_width
             self.mlp = nn.Sequential(
-                Dense(config.width + num_numbers, width),
+                nn.Linear(config.width + num_numbers, width),
                 nn.GELU(),
                 self.dropout,
-                Dense(width, width),
+                nn.Linear(width, width),
                 nn.GELU(),
                 self.dropout,
-                Dense(width, num_targets),
+                nn.Linear(width, num_targets),
             )
 
     def forward(self, vectors: Tensor, numbers: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 Shape letters: K members, G molecules, T targets, C channels.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -13,14 +15,14 @@ from pipeline.tasks.molecules.model import MoleculeModel
 class Members(nn.Module):
     """They share no weight, and each has its own loss, so that their errors partly cancel."""
 
-    def __init__(self, members: list[MoleculeModel]) -> None:
+    def __init__(self, members: Sequence[MoleculeModel]) -> None:
         super().__init__()
         # Fine-tuning replaces the module `head`, so the heads are stored under that name.
         self.head = nn.ModuleList(member.head for member in members)
         for member in members:
             del member.head
         self.bodies = nn.ModuleList(members)
-        self.each = members
+        self.each = [*members]
 
     def prepare(self, batch: MoleculeBatch) -> MoleculeBatch:
         return self.each[0].prepare(batch)
