@@ -195,6 +195,7 @@ def main() -> None:
     parser.add_argument("--metric", default="mae")
     parser.add_argument("--test", action="store_true", help="score the test split too")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--folds", type=int, help="cross-validate: each seed is a fold's index too")
     parser.add_argument("--together", action="store_true", help="train all models at once")
     parser.add_argument("--seconds", type=float, default=180, help="of CPU, for each model")
     parser.add_argument("--validations", type=int, default=18, help="at equal times")
@@ -208,19 +209,21 @@ def main() -> None:
     if not all(setting.startswith(("model.", "train.")) for setting in options.peer_set):
         parser.error("--peer-set takes model.* and train.*; all models share the data and seeds")
 
+    def train(seed: int, shards: Location, name: str) -> Result:
+        print(f"Training {name} with seed {seed}.", file=sys.stderr)
+        return in_own_process(measure, name, seed, shards, options)
+
     results: list[Result] = []
-    with TemporaryDirectory() as folder:
-        # A child's peak memory starts at its parent's, so this process must stay small.
-        shards = in_own_process(shards_of, options.data, folder, options.job, *options.set)
-
-        def train(seed: int, name: str) -> Result:
-            print(f"Training {name} with seed {seed}.", file=sys.stderr)
-            return in_own_process(measure, name, seed, shards, options)
-
-        names = options.peers if options.alone else [OURS, *options.peers]
-        with ThreadPoolExecutor(len(names) if options.together else 1) as pool:
-            for seed in options.seeds:
-                results += pool.map(partial(train, seed), names)
+    names = options.peers if options.alone else [OURS, *options.peers]
+    with (
+        TemporaryDirectory() as folder,
+        ThreadPoolExecutor(len(names) if options.together else 1) as pool,
+    ):
+        for seed in options.seeds:
+            settings = options.set + [f"data.fold=[{seed},{options.folds}]"] * bool(options.folds)
+            # A child's peak memory starts at its parent's, so this process must stay small.
+            shards = in_own_process(shards_of, options.data, folder, options.job, *settings)
+            results += pool.map(partial(train, seed, shards), names)
     if options.json:
         print(json.dumps([result._asdict() for result in results]))
     else:

@@ -30,7 +30,7 @@ class Balls(NamedTuple):
 
 
 def balls_of(edges: Tensor, num_nodes: int, hops: int, max_paths: int) -> Balls:
-    """`edges` [2, E] has each edge in both directions."""
+    """`edges` [2, E] has each edge once in each direction, and no self-loop."""
     return (_searched if native.runs_on(edges) else _joined)(edges, num_nodes, hops, max_paths)
 
 

@@ -11,6 +11,8 @@ model:
   pair_width: 16
   hops: 2
   dropout: 0.0
+  graphs:
+    select_by_mae: true  # A few outliers would decide the RMSE.
 train:
   optimizer: muon
   zero_stage: 0

@@ -30,32 +30,34 @@ _ERRORS = {  # by `Status` in common.h
 }
 
 
-@cache
-def _library() -> ctypes.CDLL | str:
-    """The kernels, or why there are none."""
-    capability = torch.backends.cpu.get_cpu_capability()
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    command = [*compiler, *_FLAGS, *_VECTOR_FLAGS.get(capability, [])]
+def _built() -> Path:
+    """The shared library of these sources for this kind of CPU, which is compiled unless cached."""
+    command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
+    command += _VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])
     sources = sorted(_FOLDER.glob("*.cpp"))
     texts = [file.read_text("utf-8") for file in [*sources, _FOLDER / "common.h"]]
     key = repr([command, texts, platform.machine(), platform.libc_ver()])
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hot")  # noqa: PTH111
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hot")
     file = folder / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    if not file.is_file():
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder) as scratch:
+            new = Path(scratch, file.name)
+            subprocess.run([*command, *sources, "-o", new], check=True, capture_output=True)
+            new.replace(file)
+    return file
+
+
+@cache
+def _library() -> ctypes.CDLL | str:
+    """The kernels, or why there are none."""
     try:
-        if not file.is_file():
-            folder.mkdir(parents=True, exist_ok=True)
-            with TemporaryDirectory(dir=folder) as scratch:
-                built = Path(scratch, file.name)
-                subprocess.run([*command, *sources, "-o", built], check=True, capture_output=True)
-                built.replace(file)
-        return ctypes.CDLL(str(file))
-    except OSError as error:
-        return f"{error.strerror}: {error.filename}" if error.filename else str(error)
+        return ctypes.CDLL(str(_built()))
     except subprocess.CalledProcessError as error:
         lines = error.stderr.decode(errors="replace").splitlines()
-        return " ".join(
-            [f"{compiler[0]} failed.", *[line for line in lines if "error" in line][:1]]
-        )
+        return next((line for line in lines if "error" in line), f"{error.cmd[0]} failed")
+    except (OSError, RuntimeError, ValueError) as error:  # no compiler, no home, or a bad CXX
+        return str(error)
 
 
 def status() -> str:

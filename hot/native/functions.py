@@ -15,6 +15,7 @@ from hot.native import Kernel
 Gradients = tuple[Tensor | None, ...]
 
 _TABLE, _ABSENT = "6q", (0, -1, 0, 0, 0, 0)  # `Table` in common.h
+_FEW_ROWS = 512
 _MATMUL = Kernel("matmul", "18qddq")
 _SUM_PRODUCTS = Kernel("sum_products", 3 * _TABLE + "dq")
 _ACTIVATE = Kernel("activate", 5 * _TABLE + "q")
@@ -39,18 +40,12 @@ def _run(kernel: Kernel, tables: list[tuple[Tensor | None, Tensor | None]], *res
         if gap != 1:
             copies.append(rows := rows.contiguous())
             stride = width
+        fields += _address(rows), count, width, stride
         if index is None:
-            fields += _address(rows), count, width, stride, 0, count
+            fields += 0, count
         else:
-            copies.append(index := index.contiguous())
-            fields += (
-                _address(rows),
-                count,
-                width,
-                stride,
-                _address(index, torch.long),
-                index.numel(),
-            )
+            copies.append(index := index.long().contiguous())
+            fields += _address(index, torch.long), index.numel()
     kernel(*fields, *rest, torch.get_num_threads())
 
 
@@ -68,6 +63,8 @@ def matmul(
     fits = (addend is None or addend.shape == out.shape) and (bias is None or bias.shape == (n,))
     if not fits or others != [*batch, depth] or len(batch) > 1:
         raise ValueError(f"matmul: the shapes do not match, with {[*a.shape]} and {[*b.shape]}")
+    if m > _FEW_ROWS and b.stride(-1) != 1:
+        b = b.contiguous()  # The kernel would transpose it again for each block of rows.
     fields = [out.data_ptr()]
     for table in (a, b, addend := None if addend is None else addend.contiguous()):
         fields += (0, 0, 0, 0) if table is None else (_address(table), *(0, *table.stride())[-3:])

@@ -41,6 +41,7 @@ class GraphSettings(TargetSettings):
     label_inputs: bool = True
     label_hops: int = Field(default=4, ge=1, le=64)
     hidden_share: float = Field(default=0.2, gt=0, lt=1)
+    select_by_mae: bool = False
 
 
 # What a fine-tuned model takes from its parent.

@@ -41,7 +41,7 @@ def _former_jobs(job: Job) -> Iterator[Job]:
     """A setting that equals today's default may also have been typed, so both are tried."""
     yield job
     for name, former in FORMER_DEFAULTS.items():  # All, since `name=` may hide which job it is.
-        if (today := load_job(name)).data.source != job.data.source:
+        if (today := load_job(name)).task != job.task:
             continue
         keys = [key for key in former if attrgetter(key)(job) == attrgetter(key)(today)]
         for values in product(*([former[key], attrgetter(key)(job)] for key in keys)):

@@ -60,14 +60,19 @@ def tune_job(
     """`hot tune`. `draws` are the settings of each trial."""
     from pipeline.driver.tuning.search import tune_and_register
 
-    (base,), _ = prepare_runs(job, console, executor)
+    (base,), _ = prepare_runs(job, console, executor, is_search=True)
     report = shard_report(base.shards, base.manifest)
     report |= tune_and_register(base, draws, console, cluster)
     return report | {"job_file": job_file(base.job, report["best"], job.model.init)}
 
 
 def prepare_runs(
-    job: Job, console: Console, executor: Executor, *, preprocess: bool = True
+    job: Job,
+    console: Console,
+    executor: Executor,
+    *,
+    preprocess: bool = True,
+    is_search: bool = False,
 ) -> tuple[list[Run], bool]:
     """The job's runs, with their shards written, and whether MLflow has answered meanwhile."""
     if find_spec("deepspeed") is None:
@@ -78,7 +83,7 @@ def prepare_runs(
     with creating_database(job):
         members = member_jobs(stage.job, bool(stage.stored))
         runs = [Run(each, stage.storage, *stage.shards(each.data), parent) for each in members]
-        runs = [_with_settings_for_data(run, job.is_repeated, console) for run in runs]
+        runs = [_with_settings_for_data(run, job.is_repeated or is_search, console) for run in runs]
         if stage.has_written and not job.is_repeated:
             stopped = chain(
                 stopped_runs(runs[0].job, stage.storage),
@@ -91,11 +96,14 @@ def prepare_runs(
     return runs, stage.mlflow_answered
 
 
-def _with_settings_for_data(run: Run, is_member: bool, console: Console) -> Run:
+def _with_settings_for_data(run: Run, is_one_of_many: bool, console: Console) -> Run:
     job = job_for_data(run.job, run.manifest.description)
-    # The members of an ensemble must share one model and recipe.
-    if not is_member and (stopped := stopped_with_former_defaults(run)) and stopped.job != job:
-        console.say(f"Run {stopped.name} resumes with the model and recipe of release 0.1.0.")
+    # An ensemble or a search does not take its recipe from a single run that once stopped.
+    if not is_one_of_many and (stopped := stopped_with_former_defaults(run)) and stopped.job != job:
+        console.say(
+            f"Run {stopped.name} resumes with the model and recipe of release 0.1.0, which has "
+            f"model.kind={stopped.job.model.kind}. For today's, set another seed or workdir."
+        )
         return stopped
     return replace(run, job=job)
 

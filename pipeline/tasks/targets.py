@@ -64,13 +64,6 @@ class Targets:
             spec["validation_must_choose"] = True
         return spec | {"calibration_groups": grouping_of(manifest)}
 
-    @property
-    def selection_metric(self) -> str:
-        """The MAE if that is the loss, since a few outliers would decide the RMSE."""
-        is_plain = self.is_regression[0] and not (self.is_log[0] or self.has_bounds[0])
-        is_mae = len(self.names) == 1 and is_plain and self._spec["loss"] == "l1"
-        return "mae" if is_mae else "relative_error"
-
     def to_learnt(self, values: Array) -> Array:
         """[R, T] in the user's units -> on the scale that is learnt."""
         if not self.is_log.any():

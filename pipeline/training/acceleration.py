@@ -30,9 +30,10 @@ def accelerate(
 
 
 def operators_in_use(job: Job, device: torch.device) -> str:
-    """For the run's summary."""
-    if job.model.kind == "composition" and device.type == "cpu" and job.train.precision != "bf16":
-        return native.status()
+    """Those of the encoder's training step, for the run's summary."""
     if job.train.fused:
         return "Triton kernels"
-    return "torch.compile" if job.train.compile else native.PLAIN
+    if job.train.compile:
+        return "torch.compile"
+    is_fp32_on_cpu = device.type == "cpu" and job.train.precision != "bf16"
+    return native.status() if job.model.kind == "composition" and is_fp32_on_cpu else native.PLAIN

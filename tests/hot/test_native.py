@@ -100,6 +100,10 @@ def test_norm_and_swiglu(rows, width, scale, seed):
     assert_agree(swiglu, scale * table(rows, 2 * width))
 
 
+def test_an_index_may_have_32_bits():
+    assert take_rows(torch.eye(2), torch.tensor([1], dtype=torch.int32)).tolist() == [[0, 1]]
+
+
 def test_a_nan_is_not_lost():
     assert swiglu(torch.tensor([[torch.nan, 1.0]])).isnan().all()
 

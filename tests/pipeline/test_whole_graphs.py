@@ -87,6 +87,16 @@ def test_the_printed_job_of_a_search_is_the_trials(tmp_path):
     assert load_job(str(file), [f"workdir={tmp_path}"]) == trial_job(base, best)
 
 
+def test_the_mae_may_choose_the_weights_of_numbers_only(tmp_path):
+    tables, chosen = communities(), "model.graphs.select_by_mae=true"
+    task, _ = new_model(
+        run_on(tables, tmp_path, "data.targets=[size]", "data.inputs=[lab]", chosen)
+    )
+    assert task.selection_metric == "mae"
+    with pytest.raises(UserError, match="all numbers"):
+        new_model(run_on(tables, tmp_path, "data.targets=[side]", "data.inputs=*", chosen))
+
+
 def test_a_run_says_when_the_cap_bites(tmp_path):
     def remarks(*overrides):
         settings = ["data.targets=[size]", "data.inputs=[lab]", *overrides]
@@ -112,6 +122,9 @@ def test_a_stopped_run_of_the_first_release_resumes_with_its_encoder(tmp_path):
     repeated = load_job("graphs", [f"data.path={run.shards}", f"workdir={tmp_path}", "repeat=2"])
     members, _ = prepare_runs(repeated, QUIET, local_executor())
     assert {member.job.model.kind for member in members} == {"composition"}
+    search = load_job("graphs", [f"data.path={run.shards}", f"workdir={tmp_path}"])
+    (base,), _ = prepare_runs(search, QUIET, local_executor(), is_search=True)
+    assert base.job.model.kind == "composition"
     stopped.result_file.write_json({})
     assert run_on(communities(), tmp_path, *settings).job.model.kind == "composition"
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +13,7 @@ from hot.classes import EDGE
 from pipeline.config.job import Job
 from pipeline.config.model import ModelSettings
 from pipeline.tasks import Outputs, Prediction, Step, Task, target_reports
-from pipeline.tasks.encoders import encoder_remarks, fit_encoder
+from pipeline.tasks.encoders import encoder_remarks, fit_encoders
 from pipeline.tasks.graphs.batch import GraphBatch, PackedGraphs
 from pipeline.tasks.graphs.collation import Collator
 from pipeline.tasks.graphs.ids import ids_within_graph
@@ -34,6 +33,7 @@ GRAPHS_FOR_SCALES = 32
 
 
 class GraphProperties(Task[GraphBatch]):
+    selection_metric = "relative_error"
     row_name = "graphs"
     requirements = ("scipy",)
 
@@ -46,11 +46,8 @@ class GraphProperties(Task[GraphBatch]):
         )
         self.question = {self.schema.level: self.targets.kinds}, []
         self.averaged_outputs = self.targets.decoded_keys
-
-    @cached_property
-    def selection_metric(self) -> str:
-        # A model or a stopped run of 0.1.0 reserves no rows, and has chosen by the relative error.
-        return self.targets.selection_metric if self.targets.reserves_rows else "relative_error"
+        if self.config.graphs.select_by_mae:
+            self.selection_metric = "mae"
 
     @classmethod
     def specify(cls, job: Job, manifest: ShardManifest) -> dict[str, Any]:
@@ -60,6 +57,8 @@ class GraphProperties(Task[GraphBatch]):
         composes, level = job.model.kind == "composition", data["schema"]["level"]
         if composes and level != "graphs":
             raise UserError(f"model.kind=composition is for labels of whole graphs, not of {level}")
+        if settings.select_by_mae and {*data.get("kinds", {}).values()} - {"regression"}:
+            raise UserError("model.graphs.select_by_mae needs targets that are all numbers")
         architecture = job.model.model_dump()
         architecture["graphs"] |= {
             "order": settings.order if data["has_triples"] and not composes else EDGE,
@@ -81,8 +80,8 @@ class GraphProperties(Task[GraphBatch]):
                 module.fit_scales(training.features(level).numbers)
         if (labels := model.labels) is not None:
             labels.fit(self._collator.for_training(rows[:GRAPHS_FOR_SCALES], model, seed=0))
-        self.spec |= fit_encoder(
-            model.encoder, rows, lambda part: self.collate(part, model).entries.structure
+        self.spec |= fit_encoders(
+            [model.encoder], rows, lambda part: self.collate(part, model).entries.structure
         )
 
     def collate(self, rows: pa.Table, model: GraphModel, bucketed: bool = False) -> GraphBatch:

@@ -22,7 +22,7 @@ class Members(nn.Module):
         for member in members:
             del member.head
         self.bodies = nn.ModuleList(members)
-        self.each = [*members]
+        self.each = [*members]  # `bodies`, with their type
 
     def prepare(self, batch: MoleculeBatch) -> MoleculeBatch:
         return self.each[0].prepare(batch)

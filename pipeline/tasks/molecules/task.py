@@ -14,7 +14,7 @@ from torch import Tensor
 from pipeline.config.job import Job
 from pipeline.config.model import ModelSettings
 from pipeline.tasks import Outputs, Prediction, Task, target_reports
-from pipeline.tasks.encoders import ROWS_FOR_SCALES, encoder_remarks, fit_encoder
+from pipeline.tasks.encoders import ROWS_FOR_SCALES, encoder_remarks, fit_encoders
 from pipeline.tasks.inputs import NumberEmbedding
 from pipeline.tasks.molecules import reports
 from pipeline.tasks.molecules.batch import (
@@ -62,7 +62,9 @@ class MoleculeProperties(Task[MoleculeBatch]):
         self.config = ModelSettings(**spec["architecture"])
         self.targets, self.featuriser = Targets(spec), FeaturiserSettings(**spec["featuriser"])
         self._is_single_regression = [*self.targets.kinds.values()] == ["regression"]
-        self.selection_metric = self.targets.selection_metric
+        is_plain = not (self.targets.is_log[0] or self.targets.has_bounds[0])
+        is_mae = self._is_single_regression and is_plain and spec["loss"] == "l1"
+        self.selection_metric = "mae" if is_mae else "relative_error"
         self.fixed_columns = () if spec["source"] == "table" else ("smiles",)
         self.number_columns = spec["inputs"]
         logs = {target["name"]: "logarithm" for target in spec["targets"] if "log" in target}
@@ -98,7 +100,8 @@ class MoleculeProperties(Task[MoleculeBatch]):
             for side, embedding in enumerate(body.numbers):
                 assert isinstance(embedding, NumberEmbedding)
                 embedding.fit_scales(entry_numbers(rows[:ROWS_FOR_SCALES], side))
-            self.spec |= fit_encoder(body.encoder, rows, lambda r: self.collate(r, model).structure)
+        encoders = [body.encoder for body in bodies_of(model)]
+        self.spec |= fit_encoders(encoders, rows, lambda r: self.collate(r, model).structure)
         for head in model.head.modules():
             if isinstance(head, Head) and head.mlp is not None:
                 head.fit_scales(torch.from_numpy(numbers_of(rows)))
