@@ -52,6 +52,14 @@ def test_fine_tuning_takes_all_of_the_parents_members_with_new_heads(run, table,
     assert [len(start[f"head.{member}.linear.bias"]) for member in (0, 1)] == [2, 2]
 
 
+def test_an_embedding_has_the_channels_of_all(run):
+    task, model = new_model(run)
+    embedder, columns = task.embedder(model.eval())
+    found = embedder.predict({"smiles": ["CCO"]})
+    assert [*found] == [*columns] and len(columns) == 2 * run.job.model.width + 1
+    assert found["embedding_0"] != found[f"embedding_{run.job.model.width}"]
+
+
 def test_other_tasks_refuse_them():
     with pytest.raises(UserError, match="--repeat"):
         load_job("graphs", ["model.members=2"])

@@ -20,7 +20,7 @@ from tests.support.plain import loader_of, scored, trained
 
 POTENCY = {"C": 1.0, "O": 100.0, "F": 1e4, "l": 1e6}  # by the last letter of the SMILES
 CLASSES = {"C": "alkyl", "O": "alcohol", "F": "halide", "l": "Halide "}
-PROBES = ["CCC", "CCO", "CCF", "CCCl"]
+PROBES = ["CCC", "CCO", "NCF", "CCCl"]
 
 
 def table_of(molecules):

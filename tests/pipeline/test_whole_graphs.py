@@ -139,7 +139,7 @@ def test_it_counts_the_triangles_of_regular_graphs_which_message_passing_cannot(
         "nodes": pd.DataFrame(nodes, columns=["graph_id", "node_id"]),
         "edges": pd.DataFrame(edges, columns=["graph_id", "source", "target"]),
     }
-    settings = {"data.targets": ["triangles"], "data.numbers": ["triangles"], "train.steps": 60}
+    settings = {"data.targets": ["triangles"], "data.numbers": ["triangles"], "train.steps": 120}
     settings |= {"model.layers": 1, "model.width": 16, "workdir": with_database(tmp_path)}
 
     result = pipeline.run("graphs", settings | {"train.rate": 1e-2}, tables)

@@ -6,6 +6,7 @@ from pipeline.config.load import load_job
 from tests.support import MOLECULES, SMALL_MODEL, made_up_gap, run_of
 
 SMALL = [*SMALL_MODEL, "model.molecules.head_width=16", "train.min_batches=1", "train.min_steps=1"]
+SMALL += ["model.members=1"]
 # Each list has stereoisomers of one molecule.
 STEREOISOMERS = [
     ["N[C@@H](C)C(=O)O", "N[C@H](C)C(=O)O", "NC(C)C(=O)O"],
