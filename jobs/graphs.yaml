@@ -33,3 +33,4 @@ whole_graphs:
     zero_stage: 0
     patience: null  # Most of the gain comes as the learning rate decays.
     rate: 3.0e-3
+    threads: 1  # Batches are small, and a second thread would compete with the loader's.

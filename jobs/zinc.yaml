@@ -22,3 +22,4 @@ train:
   warmup: 0.03
   weight_decay: 0.1
   min_validate_every: 500
+  threads: 1  # Batches are small, and a second thread would compete with the loader's.
