@@ -1,4 +1,4 @@
-"""Time and memory of one layer against the size of one graph: Enc(2→2), or the composition encoder.
+"""Time and memory against the size of one graph, of an Enc(2→2) layer or a composition encoder.
 
 A step starts from `x`, `edge_index` and `edge_attr`. It checks and packs them, builds every index,
 and runs the layer forward and backward. Time is the CPU time of one thread, user and system.
@@ -23,6 +23,7 @@ from hot import CompositionEncoder, EncoderLayer, SparseTensor
 from pipeline.training.environment import keep_freed_memory
 
 WIDTH, ATTENTION_WIDTH, HEADS = 64, 16, 2  # The layer of the job pcqm4m-tiny.
+COMPOSITION_LAYERS = 4  # as in the job graphs
 NODES = {
     "kernel": [1_000, 10_000, 100_000],
     "softmax": [1_000, 3_000, 10_000],
@@ -66,7 +67,7 @@ class Workload:
         self.edge_attr = torch.randn(self.edge_index.shape[1], WIDTH, requires_grad=True)
         sizes = {"attention_width": ATTENTION_WIDTH, "heads": HEADS}
         self.layer = (
-            CompositionEncoder(1, WIDTH)
+            CompositionEncoder(COMPOSITION_LAYERS, WIDTH)
             if kind == "composition"
             else EncoderLayer(2, 2, WIDTH, kernel=kind == "kernel", **sizes)
         )

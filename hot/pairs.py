@@ -51,9 +51,8 @@ def local_pairs(edges: Tensor, num_nodes: int, hops: int, max_paths: int) -> Pai
     first, second = torch.cat([members[:2], edges], 1)
     keys, pair = (first.minimum(second) * size + first.maximum(second)).unique(return_inverse=True)
     of_members, of_edges = pair.split([len(distances), edges.shape[1]])
-    is_count = torch.arange(walks.shape[1], device=walks.device) >= RANDOM_STEPS
-    walks = torch.where(is_count, (walks.clamp_min(0) + 1).log(), walks)
-    walks = walks * torch.where(distances == 0, 1, 0.5)[:, None]  # the mean of both directions
+    walks[:, RANDOM_STEPS:].clamp_min_(0).log1p_()
+    walks *= torch.where(distances == 0, 1, 0.5)[:, None]  # the mean of both directions
     return Pairs(
         ends=torch.stack([keys // size, keys % size]),
         distances=torch.ones_like(keys).scatter_(0, of_members, distances),

@@ -11,12 +11,12 @@ struct Graph {  // in CSR layout
 namespace {
 
 struct Step {
-    Int before, edge, after;  // `before` and `after` are places in the ball.
+    Int before, slot, after;  // places in the ball, and the edge's place in `targets`
 };
 
 class Ball {
     const Graph graph;
-    std::vector<Int> place;  // of each node of the graph, or -1
+    std::vector<int32_t> place;  // of each node of the graph, or -1
 
     void keep(Int count) {
         for (size_t m = count; m < nodes.size(); m++) place[nodes[m]] = -1;
@@ -61,7 +61,7 @@ class Ball {
         for (Int m = 0; m < kept && radii[nodes[0]]; m++)
             for (Int e = graph.firsts[nodes[m]]; e < graph.firsts[nodes[m] + 1]; e++)
                 if (const Int after = place[graph.targets[e]]; after >= 0)
-                    steps.push_back({m, graph.edges[e], after});
+                    steps.push_back({m, e, after});
     }
 
     Int count_within(Int hops) const {
@@ -153,7 +153,7 @@ extern "C" Status ball_members(const Search* arguments) {
             if (s.members) {
                 s.paths[path] = member + step.after;
                 s.paths[s.counts[1] + path] = member + step.before;
-                s.paths[2 * s.counts[1] + path] = step.edge;
+                s.paths[2 * s.counts[1] + path] = s.graph.edges[step.slot];
             }
             path++;
         }

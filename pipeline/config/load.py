@@ -93,6 +93,8 @@ def _with_canonical_tables(job: Job) -> Job:
 def job_for_data(job: Job, description: Mapping[str, Any]) -> Job:
     """Applies the section `whole_graphs`, if the shards of this description label whole graphs."""
     level = description.get("schema", {}).get("level")
+    if job.task == "graphs" and job.model.kind == "composition" and level not in (None, "graphs"):
+        raise UserError(f"model.kind=composition is for labels of whole graphs, not of {level}")
     return _for_whole_graphs(job) if level == "graphs" else job
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from itertools import product
 from operator import attrgetter
 from typing import Any
@@ -21,6 +22,7 @@ FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "pcqm4m-plus-tiny": _LEAN | {"train.epochs": 40},
     "pcqm4m-plus": {"model.kind": "lean", "model.pair_width": 16, "model.hops": 2},
 }
+_shipped_job = cache(load_job)
 
 
 def stopped_runs_of_first_release(job: Job, storage: Location) -> Iterator[Run]:
@@ -41,7 +43,7 @@ def _former_jobs(job: Job) -> Iterator[Job]:
     """A setting that equals today's default may also have been typed, so both are tried."""
     yield job
     for name, former in FORMER_DEFAULTS.items():  # All, since `name=` may hide which job it is.
-        if (today := load_job(name)).task != job.task:
+        if (today := _shipped_job(name)).task != job.task:
             continue
         keys = [key for key in former if attrgetter(key)(job) == attrgetter(key)(today)]
         for values in product(*([former[key], attrgetter(key)(job)] for key in keys)):

@@ -29,6 +29,7 @@ class Preprocessing:
     mlflow_answered: bool = False
     stored: tuple[Location, ShardManifest] | None = None  # the shards that `data.path` names
     has_written: bool = False
+    is_single_run: bool = False
     _done: dict[str, tuple[Location, ShardManifest]] = field(default_factory=dict)
 
     def shards(self, data: DataSettings) -> tuple[Location, ShardManifest]:
@@ -58,7 +59,7 @@ class Preprocessing:
         return build.folder, self._existing(build) or self._write(build), build.source
 
     def _stopped_run(self) -> Run | None:
-        if not self.for_training or self.job.is_repeated:
+        if not self.is_single_run:
             return None
         run = stopped_run_of_first_release(self.job, self.storage)
         if not run or self._damaged(run.shards, run.manifest):

@@ -1,9 +1,9 @@
 """The stages of a job, as the driver goes through them. Each skips or resumes what exists."""
 
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
-from itertools import chain
 from typing import Any
 
 from pipeline.cluster.connect import Cluster
@@ -11,14 +11,12 @@ from pipeline.config.job import Job
 from pipeline.config.load import job_for_data, validated
 from pipeline.config.search import job_file
 from pipeline.console import Console
-from pipeline.driver.former_defaults import (
-    stopped_runs_of_first_release,
-    stopped_with_former_defaults,
-)
+from pipeline.driver.former_defaults import stopped_with_former_defaults
 from pipeline.driver.preprocessing import Preprocessing, shard_report
 from pipeline.driver.stored_shards import (
     require_features_of_parent,
     run_on_other_shards,
+    runs_on_any_shards,
     stopped_runs,
     stored_shards,
 )
@@ -78,17 +76,16 @@ def prepare_runs(
     if find_spec("deepspeed") is None:
         raise UserError("training needs DeepSpeed, which this project installs on Linux only")
     stage, parent = _check_job(job, console, executor, may_write=preprocess, for_training=True)
+    # An ensemble or a search takes neither shards nor a recipe from a single run that once stopped.
+    stage.is_single_run = not (job.is_repeated or is_search)
     if job.task == "hyperedges" and not job.is_repeated:
         _resume_hyperedges_of_first_release(stage)
     with creating_database(job):
         members = member_jobs(stage.job, bool(stage.stored))
         runs = [Run(each, stage.storage, *stage.shards(each.data), parent) for each in members]
-        runs = [_with_settings_for_data(run, job.is_repeated or is_search, console) for run in runs]
+        runs = [_with_settings_for_data(run, stage.is_single_run, console) for run in runs]
         if stage.has_written and not job.is_repeated:
-            stopped = chain(
-                stopped_runs(runs[0].job, stage.storage),
-                stopped_runs_of_first_release(stage.job, stage.storage),
-            )
+            stopped = _stopped_runs_of_any_release(stage, runs[0].job)
             _say_how_to_resume(run_on_other_shards(runs[0], stopped), console)
         import torch  # noqa: F401  # Both are needed next, and their import hides the wait.
 
@@ -96,16 +93,22 @@ def prepare_runs(
     return runs, stage.mlflow_answered
 
 
-def _with_settings_for_data(run: Run, is_one_of_many: bool, console: Console) -> Run:
+def _with_settings_for_data(run: Run, is_single_run: bool, console: Console) -> Run:
     job = job_for_data(run.job, run.manifest.description)
-    # An ensemble or a search does not take its recipe from a single run that once stopped.
-    if not is_one_of_many and (stopped := stopped_with_former_defaults(run)) and stopped.job != job:
+    if is_single_run and (stopped := stopped_with_former_defaults(run)) and stopped.job != job:
         console.say(
             f"Run {stopped.name} resumes with the model and recipe of release 0.1.0, which has "
             f"model.kind={stopped.job.model.kind}. For today's, set another seed or workdir."
         )
         return stopped
     return replace(run, job=job)
+
+
+def _stopped_runs_of_any_release(stage: Preprocessing, job_on_data: Job) -> Iterator[Run]:
+    for run in runs_on_any_shards(stage.job, stage.storage):
+        today = replace(run, job=job_on_data)
+        if stopped := today if today.is_stopped() else stopped_with_former_defaults(run):
+            yield stopped
 
 
 def _resume_hyperedges_of_first_release(stage: Preprocessing) -> None:

@@ -46,17 +46,15 @@ def prepare_encoder(encoder: nn.Module, structure: Structure) -> None:
         prepare(structure)
 
 
-def fit_encoders(
-    encoders: Sequence[Any], rows: pa.Table, structure_of: Callable[[pa.Table], Structure]
+def fit_encoder(
+    encoder: nn.Module, rows: pa.Table, structure_of: Callable[[pa.Table], Structure]
 ) -> dict[str, Any]:
-    """Fits the scales of composition encoders to training rows. Gives what the spec records."""
-    if not isinstance(encoder := encoders[0], CompositionEncoder):
+    """Fits the scales of a composition encoder to training rows. Gives what the spec records."""
+    if not isinstance(encoder, CompositionEncoder):
         return {}
     rows = rows[:ROWS_FOR_SCALES]
     sample = rows.take(np.random.RandomState(0).permutation(len(rows))[:ROWS_FOR_WALKS])
-    structure = structure_of(next(in_batches(sample)))
-    for each in encoders:
-        each.fit(structure)
+    encoder.fit(structure_of(next(in_batches(sample))))
     large = rows.filter(2 * count_members(rows) > encoder.max_paths)  # No other can be capped.
     indices = (encoder.prepare(structure_of(part)) for part in in_batches(large))
     return {"capped_nodes": sum(int(index.is_capped.sum()) for index in indices)}

@@ -30,10 +30,11 @@ def accelerate(
 
 
 def operators_in_use(job: Job, device: torch.device) -> str:
-    """Those of the encoder's training step, for the run's summary."""
+    """Those of the encoder and the optimizer, for the run's summary."""
     if job.train.fused:
         return "Triton kernels"
     if job.train.compile:
         return "torch.compile"
     is_fp32_on_cpu = device.type == "cpu" and job.train.precision != "bf16"
-    return native.status() if job.model.kind == "composition" and is_fp32_on_cpu else native.PLAIN
+    has_kernels = job.model.kind == "composition" or job.train.optimizer == "muon"
+    return native.status() if has_kernels and is_fp32_on_cpu else native.PLAIN

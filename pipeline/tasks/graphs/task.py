@@ -13,7 +13,7 @@ from hot.classes import EDGE
 from pipeline.config.job import Job
 from pipeline.config.model import ModelSettings
 from pipeline.tasks import Outputs, Prediction, Step, Task, target_reports
-from pipeline.tasks.encoders import encoder_remarks, fit_encoders
+from pipeline.tasks.encoders import encoder_remarks, fit_encoder
 from pipeline.tasks.graphs.batch import GraphBatch, PackedGraphs
 from pipeline.tasks.graphs.collation import Collator
 from pipeline.tasks.graphs.ids import ids_within_graph
@@ -54,9 +54,7 @@ class GraphProperties(Task[GraphBatch]):
         data, settings = manifest.description, job.model.graphs
         if "schema" not in data:
             raise UserError(f"for the task graphs, {job.data.source} must subclass GraphSource")
-        composes, level = job.model.kind == "composition", data["schema"]["level"]
-        if composes and level != "graphs":
-            raise UserError(f"model.kind=composition is for labels of whole graphs, not of {level}")
+        composes = job.model.kind == "composition"
         if settings.select_by_mae and {*data.get("kinds", {}).values()} - {"regression"}:
             raise UserError("model.graphs.select_by_mae needs targets that are all numbers")
         architecture = job.model.model_dump()
@@ -80,8 +78,8 @@ class GraphProperties(Task[GraphBatch]):
                 module.fit_scales(training.features(level).numbers)
         if (labels := model.labels) is not None:
             labels.fit(self._collator.for_training(rows[:GRAPHS_FOR_SCALES], model, seed=0))
-        self.spec |= fit_encoders(
-            [model.encoder], rows, lambda part: self.collate(part, model).entries.structure
+        self.spec |= fit_encoder(
+            model.encoder, rows, lambda part: self.collate(part, model).entries.structure
         )
 
     def collate(self, rows: pa.Table, model: GraphModel, bucketed: bool = False) -> GraphBatch:

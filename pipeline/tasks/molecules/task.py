@@ -14,7 +14,7 @@ from torch import Tensor
 from pipeline.config.job import Job
 from pipeline.config.model import ModelSettings
 from pipeline.tasks import Outputs, Prediction, Task, target_reports
-from pipeline.tasks.encoders import ROWS_FOR_SCALES, encoder_remarks, fit_encoders
+from pipeline.tasks.encoders import ROWS_FOR_SCALES, encoder_remarks, fit_encoder
 from pipeline.tasks.inputs import NumberEmbedding
 from pipeline.tasks.molecules import reports
 from pipeline.tasks.molecules.batch import (
@@ -96,12 +96,14 @@ class MoleculeProperties(Task[MoleculeBatch]):
         self.spec["elements"] = np.unique(np.concatenate(by_shard)).tolist()
         inputs: Any = column_matrix(rows["inputs"]).T if self.spec["inputs"] else []
         self.spec["input_ranges"] = [[float(c.min()), float(c.max())] for c in inputs]
-        for body in bodies_of(model):
-            for side, embedding in enumerate(body.numbers):
-                assert isinstance(embedding, NumberEmbedding)
-                embedding.fit_scales(entry_numbers(rows[:ROWS_FOR_SCALES], side))
-        encoders = [body.encoder for body in bodies_of(model)]
-        self.spec |= fit_encoders(encoders, rows, lambda r: self.collate(r, model).structure)
+        first, *others = bodies_of(model)
+        for side, embedding in enumerate(first.numbers):
+            assert isinstance(embedding, NumberEmbedding)
+            embedding.fit_scales(entry_numbers(rows[:ROWS_FOR_SCALES], side))
+        self.spec |= fit_encoder(first.encoder, rows, lambda r: self.collate(r, model).structure)
+        for body in others:
+            for own, fitted in zip(body.buffers(), first.buffers(), strict=True):
+                own.copy_(fitted)
         for head in model.head.modules():
             if isinstance(head, Head) and head.mlp is not None:
                 head.fit_scales(torch.from_numpy(numbers_of(rows)))
