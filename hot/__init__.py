@@ -8,6 +8,7 @@ from hot.classes import Hyperedges
 from hot.composition import CompositionEncoder
 from hot.encoder import Encoder, EncoderLayer
 from hot.features import seed_projections
+from hot.incidence import IncidenceEncoder, Incidences
 from hot.linear import EquivariantMLP, Linear
 from hot.structure import Structure
 from hot.tensor import SparseTensor
@@ -18,6 +19,8 @@ __all__ = [
     "EncoderLayer",
     "EquivariantMLP",
     "Hyperedges",
+    "IncidenceEncoder",
+    "Incidences",
     "Linear",
     "SparseTensor",
     "Structure",

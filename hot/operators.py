@@ -1,4 +1,4 @@
-"""The operators of the composition encoder. Each is plain torch, or in fp32 on a CPU one kernel.
+"""The operators of the newer encoders. Each is plain torch, or in fp32 on a CPU one kernel.
 
 Gathers and sums are in fp32. In bf16, a GPU would round after each addition.
 
@@ -59,7 +59,9 @@ def take_rows(table: Tensor, index: Tensor) -> Tensor:
 def sum_rows(
     rows: Rows, to: Tensor, count: int, times: Rows | None = None, scale: float = 1
 ) -> Tensor:
-    """-> [count, C], whose row s is scale × Σ rows[t] ⊙ times[t] over the items with to[t] = s"""
+    """-> [count, C], whose row s is scale × Σ rows[t] ⊙ times[t] over the items with to[t] = s
+
+    `times` has C channels, or one."""
     if _is_fused(rows.table):
         return functions.SumProducts.apply(*rows, *(times or (None, None)), to, count, scale)
     items = rows.gathered() if times is None else rows.gathered() * times.gathered()
@@ -71,6 +73,14 @@ def activate(own: Tensor, first: Tensor, second: Tensor, ends: Tensor) -> Tensor
     if _is_fused(own):
         return functions.Activate.apply(own, first, second, *ends)
     return F.silu(own + take_rows(first, ends[0]) + take_rows(second, ends[1]))
+
+
+def sum_activated(own: Tensor | None, first: Tensor, second: Tensor, ends: Tensor) -> Tensor:
+    """-> [R, C] like `first`: the sums of `activate`'s rows by ends[0]. `own` may be absent."""
+    if _is_fused(first):
+        return functions.SumActivated.apply(own, first, second, *ends)
+    rows = activate(first.new_zeros(()) if own is None else own, first, second, ends)
+    return segment_sum(rows, ends[0], len(first))
 
 
 def swiglu(both: Tensor) -> Tensor:

@@ -479,3 +479,29 @@ def composition_layer(
         z = x[(t,)] + w.out(torch.cat([0.4 * a, 0.15 * row, diagonal]))
         y[(t,)] = z + w.down(F.silu(w.gate(norm(z))) * w.up(norm(z)))
     return y, {pair: pairs[pair] + h[pair] for pair in pairs}
+
+
+class IncidenceWeights(NamedTuple):
+    receiver: Pointwise  # R
+    value: Pointwise  # V
+    size: Tensor  # u
+    mlp: Pointwise
+
+
+def incidence_layer(
+    x: list[Tensor], edges: list[tuple[int, int]], hyperedges: list[list[int]], w: IncidenceWeights
+) -> list[Tensor]:
+    """With n the normalised features of the nodes:
+
+    s_e = n_j V for an edge j → i          s_e = mean_{j in e} n_j V + u log |e| for a hyperedge
+    a_i = mean_e SiLU(n_i R + s_e)         over the edges into i, and the hyperedges that hold it
+    y_i = x_i + MLP([n_i, a_i])
+    """
+    n, y = [F.layer_norm(vector, vector.shape) for vector in x], []
+    for i, vector in enumerate(x):
+        sent = [w.value(n[source]) for source, target in edges if target == i]
+        for e in (e for e in hyperedges if i in e):
+            sent.append(sum(w.value(n[j]) for j in e) / len(e) + w.size * math.log(len(e)))
+        messages = (F.silu(w.receiver(n[i]) + s) / len(sent) for s in sent)
+        y.append(vector + w.mlp(torch.cat([n[i], sum(messages, torch.zeros_like(vector))])))
+    return y

@@ -18,7 +18,7 @@ _TABLE, _ABSENT = "6q", (0, -1, 0, 0, 0, 0)  # `Table` in common.h
 _FEW_ROWS = 512
 _MATMUL = Kernel("matmul", "18qddq")
 _SUM_PRODUCTS = Kernel("sum_products", 3 * _TABLE + "dq")
-_ACTIVATE = Kernel("activate", 5 * _TABLE + "q")
+_ACTIVATE, _SUM_ACTIVATED = (Kernel(n, 5 * _TABLE + "q") for n in ("activate", "sum_activated"))
 _SWIGLU, _NORM = (Kernel(name, 3 * _TABLE + "q") for name in ("swiglu", "norm"))
 _DROPOUT = Kernel("dropout", 3 * _TABLE + "dqq")
 
@@ -128,6 +128,7 @@ class SumProducts(Function):
         product = partial(_sum_products, gradients[0], to, scale=ctx.scale)
         for_left = product(right, of_right, of_left, ctx.count) if needs[0] else None
         for_right = product(left, of_left, of_right, right.shape[0]) if needs[2] else None
+        # Autograd sums this over the channels, if `right` has only one.
         return for_left, None, for_right, None, None, None, None
 
 
@@ -156,6 +157,39 @@ class Activate(Function):
             None,
             None,
         )
+
+
+def _sum_activated(
+    inputs: tuple[Any, ...], to: Tensor | None, count: int, gradient: Tensor | None = None
+) -> Tensor:
+    own, first, second, of_first, of_second = inputs
+    if own is None:  # Its rows are then one row of zeros.
+        own = first.new_zeros(1, first.shape[1]).expand(len(of_first), -1)
+    out, gathered = (
+        first.new_empty((count, first.shape[1])),
+        [(first, of_first), (second, of_second)],
+    )
+    _run(_SUM_ACTIVATED, [(out, to), (own, None), *gathered, (gradient, of_first)])
+    return out
+
+
+class SumActivated(Function):
+    """Each gradient computes the activations again, which is faster than storing them."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        return _sum_activated(inputs, inputs[3], inputs[1].shape[0])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Gradients:
+        *tables, of_first, of_second = inputs = _saved(ctx)
+        parts = zip(tables, (None, of_first, of_second), ctx.needs_input_grad, strict=False)
+        found = (
+            _sum_activated(inputs, to, table.shape[0], *gradients) if is_needed else None
+            for table, to, is_needed in parts
+        )
+        return *found, None, None
 
 
 def _unary(kernel: Kernel, rows: Tensor, width: int, gradient: Tensor | None = None) -> Tensor:

@@ -46,8 +46,21 @@ static Status each_row(Int rows, Int width, Int threads, Body body) {
     return DONE;
 }
 
+// Clears `out`, and has `body` add each item to its row. Each thread reads all indices and adds to
+// its own rows, so it needs no sorting or atomics.
+template <class Body>
+static Status each_item(Table out, Int threads, Body body) {
+    over_ranges(out.rows, out.items * out.width, threads, [=](Int begin, Int end) {
+        const Body own = body;
+        std::fill(out.data + begin * out.width, out.data + end * out.width, 0.f);
+        for (Int t = 0; t < out.items; t++)
+            if (begin <= out.row(t) && out.row(t) < end) own(out[t], t);
+    });
+    return DONE;
+}
+
 struct SumProducts {
-    Table out, left, right;  // `right` is optional.
+    Table out, left, right;  // `right` is optional, and may have one weight for each row.
     double scale;
     Int threads;
 };
@@ -56,30 +69,28 @@ extern "C" Status sum_products(const SumProducts* arguments) {
     const Table out = arguments->out, left = arguments->left, right = arguments->right;
     const Int items = out.items, width = out.width, threads = arguments->threads;
     const float scale = arguments->scale;
-    if (const Status status = check(items, width, {out, left, right})) return status;
+    const bool has_weights = right && right.width == 1;
+    if (const Status status = check(items, width, {out, left})) return status;
+    if (const Status status = check(items, has_weights ? 1 : width, {right})) return status;
     if (!out.index && items)  // An empty index has no address either.
         return each_row(items, width, threads, [=](Int t) {
             float *y = out[t], *a = left[t], *b = right ? right[t] : nullptr;
-            if (b) {
+            if (b && !has_weights) {
                 EACH_CHANNEL y[c] = scale * a[c] * b[c];
             } else {
-                EACH_CHANNEL y[c] = scale * a[c];
+                const float weight = b ? scale * *b : scale;
+                EACH_CHANNEL y[c] = weight * a[c];
             }
         });
-    // Each thread reads all indices and adds to its own rows, so it needs no sorting or atomics.
-    over_ranges(out.rows, items * width, threads, [=](Int begin, Int end) {
-        std::fill(out.data + begin * width, out.data + end * width, 0.f);
-        for (Int t = 0; t < items; t++) {
-            if (out.row(t) < begin || out.row(t) >= end) continue;
-            float *y = out[t], *a = left[t], *b = right ? right[t] : nullptr;
-            if (b) {
-                EACH_CHANNEL y[c] += scale * a[c] * b[c];
-            } else {
-                EACH_CHANNEL y[c] += scale * a[c];
-            }
+    return each_item(out, threads, [=](float* y, Int t) {
+        float *a = left[t], *b = right ? right[t] : nullptr;
+        if (b && !has_weights) {
+            EACH_CHANNEL y[c] += scale * a[c] * b[c];
+        } else {
+            const float weight = b ? scale * *b : scale;
+            EACH_CHANNEL y[c] += weight * a[c];
         }
     });
-    return DONE;
 }
 
 // In the kernels below, if the output's `gradient` is given, then `out` is the input's gradient.
@@ -106,6 +117,29 @@ extern "C" Status activate(const Activate* arguments) {
             EACH_CHANNEL {
                 const float sum = x[c] + a[c] + b[c];
                 y[c] = sum * sigmoid(sum);
+            }
+        }
+    });
+}
+
+// The sums of `activate`'s rows, which are never stored.
+extern "C" Status sum_activated(const Activate* arguments) {
+    const Activate t = *arguments;
+    const Int width = t.out.width;
+    if (const Status status = check(t.out.items, width, {t.out, t.own, t.first, t.second, t.gradient}))
+        return status;
+    return each_item(t.out, t.threads, [=](float* y, Int r) {
+        float *x = t.own[r], *a = t.first[r], *b = t.second[r];
+        if (t.gradient) {
+            float* g = t.gradient[r];
+            EACH_CHANNEL {
+                const float sum = x[c] + a[c] + b[c];
+                y[c] += g[c] * silu_slope(sum, sigmoid(sum));
+            }
+        } else {
+            EACH_CHANNEL {
+                const float sum = x[c] + a[c] + b[c];
+                y[c] += sum * sigmoid(sum);
             }
         }
     });
