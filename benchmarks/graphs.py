@@ -1,4 +1,4 @@
-"""The default job `graphs` against a neighbour vote and PyG's GIN, and on generated triples.
+"""The default job `graphs` against PyG's GIN on ENZYMES, and on generated triples.
 
 Each line of the output is one `hot run`, or one training of the GIN, scored on its test split.
 """
@@ -20,11 +20,7 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GIN, MLP, global_add_pool
 from triples import write_triples
 
-HALF = "data.test_share=0.5"
 CASES = {
-    "contact-high-school": ["hypergraphs/contact-high-school-classes", HALF],
-    "cora-cit": ["hypergraphs/cora-cit", HALF],
-    "house-committees": ["hypergraphs/house-committees", HALF],
     "ENZYMES": ["graphs/ENZYMES"],
     "triples-order-3": ["", "model.graphs.order=3"],
     "triples-order-2": ["", "model.graphs.order=2"],
@@ -88,7 +84,7 @@ def gin_accuracy(shards: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="holds graphs/ and hypergraphs/")
+    parser.add_argument("--data", type=Path, required=True, help="holds graphs/")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=[*CASES])
     parser.add_argument("--splits", nargs="+", type=int, default=[0, 1, 2], help="their seeds")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")

@@ -34,3 +34,17 @@ whole_graphs:
     patience: null  # Most of the gain comes as the learning rate decays.
     rate: 3.0e-3
     threads: 1  # Batches are small, and a second thread would compete with the loader's.
+# Likewise if the labels are of nodes.
+node_labels:
+  model:
+    kind: incidence
+    layers: 4
+    dropout: 0.2
+  train:
+    optimizer: muon
+    zero_stage: 0
+    patience: null
+    rate: 1.0e-2
+    clip: 0  # One norm would tie the learners' steps together.
+    min_validate_every: 20
+    threads: 1

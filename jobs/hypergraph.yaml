@@ -1,18 +1,24 @@
-# Hyperedge prediction on any hypergraph.
+# Hyperedge prediction and completion on any hypergraph.
 task: hyperedges
 data:
   source: hypergraph
 model:
+  kind: incidence
   layers: 1
   width: 64
-  attention_width: 16
+  attention_width: 16  # This and heads are for model.kind=encoder.
   heads: 2
   dropout: 0.0
+  hyperedges:
+    scoring_dropout: 0.1
 train:
-  steps: 1000
-  batch_size: 512
+  optimizer: muon
+  zero_stage: 0
+  steps: 400
+  batch_size: 256
   min_batches: 16
-  micro_batch_size: 512
-  rate: 3.0e-3
-  validate_every: 100
+  micro_batch_size: 256
+  rate: 1.0e-2
+  weight_decay: 0.3
+  validate_every: 50
   log_every: 20

@@ -64,10 +64,15 @@ def predict(
     model: _Path | Sequence[_Path],
     rows: Any,
     *,
+    complete: int | None = None,
+    graph: Any = None,
     workdir: _Path = "hot-work",
     tracking_uri: str | None = None,
     trust_code: bool = False,
 ) -> "pd.DataFrame":
-    """Loads a model as `load_model` does, and gives the rows with their predictions."""
+    """Loads a model as `load_model` does, and gives the rows with their predictions.
+
+    A model of hyperedges may `complete` each row with that many nodes, and read a newer `graph`.
+    """
     loaded = load_model(model, workdir=workdir, tracking_uri=tracking_uri, trust_code=trust_code)
-    return loaded.predict(rows)
+    return loaded.predict(rows, complete=complete, graph=graph)

@@ -1,6 +1,7 @@
 """Arguments and output that the commands share."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -15,6 +16,7 @@ from pipeline.config.search import trial_settings
 from pipeline.console import Console
 from preprocess.common.errors import UserError
 
+_BASELINE = re.compile("_(trivial|mlp|vote|propagation|size|cosine|pair_counts|shared_neighbours)_")
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as workdir=out."),
@@ -103,11 +105,12 @@ def _with_error_bars(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def _metric_lines(metrics: dict[str, Any]) -> list[str]:
-    """A line for each split and target, and for the trivial predictor below it."""
-    lines: dict[tuple[str, str, bool], dict[str, Any]] = {}
+    """A line for each split and target, and for each baseline below it."""
+    lines: dict[tuple[str, ...], dict[str, Any]] = {}
     for key, value in metrics.items():
         name, _, target = key.partition(".")
-        lines.setdefault((name.partition("_")[0], target, "trivial" in name), {})[name] = value
+        line = name.partition("_")[0], target, "".join(_BASELINE.findall(name))
+        lines.setdefault(line, {})[name] = value
     return [
         f"{target}: " * bool(target) + _as_text(values) for (_, target, _), values in lines.items()
     ]

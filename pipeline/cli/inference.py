@@ -81,6 +81,14 @@ def predict(
         ),
     ] = False,
     smiles: Annotated[str | None, typer.Option(help="The column that holds the SMILES.")] = None,
+    complete: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Give the N likeliest missing members of each query."),
+    ] = None,
+    graph: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="A newer hypergraph, in place of that of training."),
+    ] = None,
     on_ray: Annotated[
         bool | None, typer.Option("--ray/--no-ray", help="Default: Ray Data for a large table.")
     ] = None,
@@ -102,16 +110,21 @@ def predict(
     reading = _reading_with(encoding=encoding, separator=separator, header=header, decimal=decimal)
     if data is None and not (embeddings and len(references) == 1):
         raise UserError("give a file to predict for, after the model")
+    if embeddings and complete is not None:
+        raise UserError("give --embeddings or --complete, not both")
     from pipeline.inference import file_prediction
     from pipeline.inference.predictor import Predictor
     from pipeline.inference.references import open_model
+    from pipeline.runs.stored_ensemble import members_of
     from preprocess.common.storage import Location
 
     models = [open_model(reference, workspace, trust_code) for reference in references]
+    newer = None if graph is None else members_of(models)[0].task.read_graph(graph)
     if data is None:
-        report = file_prediction.export_embeddings(models[0], output, console())
+        report = file_prediction.export_embeddings(models[0], output, console(), newer)
     else:
-        predictor = Predictor(*models, embeddings=embeddings, smiles=smiles)
+        options: dict[str, Any] = {"complete": complete, "graph": newer, "warn": console().say}
+        predictor = Predictor(*models, embeddings=embeddings, smiles=smiles, **options)
         with reading, Location.of(data).local_copy() as path:
             report = _predict_file(predictor, path, output, workspace, on_ray)
     if output is not None:
@@ -129,7 +142,9 @@ def _predict_file(
     from preprocess.tables.open import tables_in
 
     if predictor.predict_file and on_ray:
-        raise UserError("--ray is for molecules and hyperedges; sets and graphs are scored here")
+        raise UserError(
+            "--ray is for molecules and hyperedges; sets, graphs and completions are scored here"
+        )
     if on_ray is None and not predictor.predict_file:
         on_ray = sum(file.stat().st_size for file in tables_in(path)) > LARGE_BYTES
     if not on_ray:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from pipeline.config.model import ModelSettings
+from pipeline.config.model import WITHOUT_ATTENTION, ModelSettings
 from pipeline.config.search_space import TuneSettings
 from preprocess.common.errors import UserError
 from preprocess.common.user_code import UserCode, is_user_class
@@ -32,6 +32,8 @@ _TASK_OF_SECTION = {
     "molecules": "molecules",
     "pairs": "set_to_graph",
 }
+# The section that overrides a job if its labels are of this table, and the encoder that needs it.
+SECTIONS = {"graphs": ("whole_graphs", "composition"), "nodes": ("node_labels", "incidence")}
 
 MAX_RUNS = 100  # of repeats times folds
 
@@ -181,6 +183,7 @@ class Job(Workspace):
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
     whole_graphs: dict[Literal["model", "train"], Options] = Field(default_factory=dict)
+    node_labels: dict[Literal["model", "train"], Options] = Field(default_factory=dict)
     tune: TuneSettings = TuneSettings()
     examples: list[dict[str, str]] = Field(default_factory=list)
     code: UserCode | None = None  # Not a setting: it is collected when the job is loaded.
@@ -203,8 +206,11 @@ class Job(Workspace):
             raise ValueError("model.kind=laplacian or lean, and train.compile, are for molecules")
         if self.task not in ("molecules", "graphs") and model.kind == "composition":
             raise ValueError("model.kind=composition is for molecules and whole graphs")
-        if self.task != "graphs" and self.whole_graphs:
-            raise ValueError("whole_graphs is for the task graphs")
+        if self.task not in ("graphs", "hyperedges") and model.kind == "incidence":
+            raise ValueError("model.kind=incidence is for node labels and hyperedge prediction")
+        for section, _ in SECTIONS.values():
+            if self.task != "graphs" and getattr(self, section):
+                raise ValueError(f"{section} is for the task graphs")
         if self.task != "molecules" and model.init:
             raise ValueError("model.init is for molecules")
         if self.task != "molecules" and model.members > 1:
@@ -225,7 +231,7 @@ class Job(Workspace):
             )
         if train.compile and train.zero_stage == 3:
             raise ValueError("train.compile needs a train.zero_stage from 0 to 2")
-        if train.fused and model.kind in ("lean", "composition"):
+        if train.fused and model.kind in ("lean", *WITHOUT_ATTENTION):
             raise ValueError(
                 f"train.fused is for model.kind=encoder; {model.kind} does not use its attention"
             )

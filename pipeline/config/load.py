@@ -13,12 +13,13 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from pipeline.config import payload
-from pipeline.config.job import Job, Workspace
+from pipeline.config.job import SECTIONS, Job, Workspace
 from pipeline.config.overrides import parse_override
 from pipeline.config.user_code import gather_code
 from pipeline.config.yaml_limits import MAX_DEPTH, read_within_limit
 from pipeline.config.yaml_text import QUOTE_IT, parse_yaml
 from preprocess.common.errors import UserError
+from preprocess.common.user_code import is_user_class
 
 # In the indent or after a key, as in text that was copied from a web page.
 _NO_BREAK_SPACE = re.compile(rb"(?m)^ *(-|[\w.]+:)? *\xc2\xa0")
@@ -65,7 +66,8 @@ def load_job(name: str, overrides: Overrides = ()) -> Job:
         raise UserError(f"{path} is no job file: it should hold `key: value` lines")
     job = validated(Job, {"name": path.stem} | _without_empty_sections(tree), overrides)
     job = _with_canonical_tables(_with_own_choices(job))
-    _for_whole_graphs(job)  # A mistake there must not wait for the data.
+    for level in SECTIONS:
+        _with_section(job, level)  # A mistake there must not wait for the data.
     if job.code:
         raise UserError("`code` is no setting; name your classes as MODULE:CLASS")
     if job.user_classes:
@@ -75,8 +77,8 @@ def load_job(name: str, overrides: Overrides = ()) -> Job:
 
 
 def _with_own_choices(job: Job) -> Job:
-    """A file's own `model.kind` and `tune.space` overrule `whole_graphs`, as arguments do."""
-    if not job.whole_graphs:
+    """A file's own `model.kind` and `tune.space` overrule its `SECTIONS`, as arguments do."""
+    if not (job.whole_graphs or job.node_labels):
         return job
     choices = {f"tune.space.{key}": values for key, values in job.tune.space.items()}
     kind = {} if job.model.kind == "encoder" else {"model.kind": job.model.kind}
@@ -91,18 +93,21 @@ def _with_canonical_tables(job: Job) -> Job:
 
 
 def job_for_data(job: Job, description: Mapping[str, Any]) -> Job:
-    """Applies the section `whole_graphs`, if the shards of this description label whole graphs."""
+    """Applies the section for the table that holds the labels in shards of this description."""
     level = description.get("schema", {}).get("level")
-    if job.task == "graphs" and job.model.kind == "composition" and level not in (None, "graphs"):
-        raise UserError(f"model.kind=composition is for labels of whole graphs, not of {level}")
-    return _for_whole_graphs(job) if level == "graphs" else job
+    for needed, (_, kind) in SECTIONS.items():
+        if job.task == "graphs" and job.model.kind == kind and level not in (None, needed):
+            labelled = "whole graphs" if needed == "graphs" else needed
+            raise UserError(f"model.kind={kind} is for labels of {labelled}, not of {level}")
+    # The loss of a user's task takes one output for each row, which stacked learners do not give.
+    is_applied = level in SECTIONS and not (level == "nodes" and is_user_class(job.task))
+    return _with_section(job, level) if is_applied else job
 
 
-def _for_whole_graphs(job: Job) -> Job:
-    if not job.whole_graphs:
-        return job
+def _with_section(job: Job, level: str) -> Job:
     tree = job.model_dump()
-    return validated(Job, tree, tree.pop("whole_graphs"))
+    sections = {labelled: tree.pop(name) for labelled, (name, _) in SECTIONS.items()}
+    return validated(Job, tree, sections[level]) if any(sections.values()) else job
 
 
 def load_workspace(overrides: Overrides) -> Workspace:
@@ -129,7 +134,8 @@ def validated(model: type[S], tree: dict[str, Any], overrides: Overrides = ()) -
         given = [parse_override(model, override) for override in overrides]
     for key, value in given:
         _apply(tree, key, value)
-        _overrule_whole_graphs(tree, key.removeprefix("tune.space."), value)
+        for section, _ in SECTIONS.values():
+            _overrule(tree, section, key.removeprefix("tune.space."), value)
     try:
         return model.model_validate(tree)
     except ValidationError as error:
@@ -159,9 +165,9 @@ def _apply(tree: dict[str, Any], key: str, value: Any) -> None:
     tree[name] = value
 
 
-def _overrule_whole_graphs(tree: dict[str, Any], key: str, value: Any) -> None:
+def _overrule(tree: dict[str, Any], which: str, key: str, value: Any) -> None:
     """An override wins over that section too, and takes with it what cannot go with it."""
-    if not isinstance(sections := tree.get("whole_graphs"), dict):
+    if not isinstance(sections := tree.get(which), dict):
         return
     with suppress(TypeError, ValueError):  # Validation names a malformed section.
         sections = {name: dict(keys) for name, keys in sections.items()}
@@ -173,7 +179,7 @@ def _overrule_whole_graphs(tree: dict[str, Any], key: str, value: Any) -> None:
             sections.get("train", {}).pop("optimizer", None)
         section, _, name = key.partition(".")
         sections.get(section, {}).pop(name, None)
-        tree["whole_graphs"] = sections
+        tree[which] = sections
 
 
 def _explain(model: type[BaseModel], error: ValidationError) -> str:

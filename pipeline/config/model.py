@@ -7,6 +7,10 @@ from pydantic import Field, model_validator
 from preprocess.common.user_code import is_user_class
 from preprocess.settings import Options, Settings, one_of
 
+KINDS = ["encoder", "composition", "incidence", "lean", "mlp", "laplacian"]
+WITHOUT_ATTENTION = ("composition", "incidence")
+_READ_BY_INCIDENCE = {"scaling", "input_dropout", "scoring_dropout"}
+
 
 class HyperedgeSettings(Settings):
     scaling: Literal["row", "column"] = "row"
@@ -67,7 +71,7 @@ ENCODER_KEYS = [
 class ModelSettings(Settings):
     init: str | None = Field(default=None, min_length=1)
     freeze: bool = False
-    kind: Annotated[str, one_of("encoder", "composition", "lean", "mlp", "laplacian")] = "encoder"
+    kind: Annotated[str, one_of(*KINDS)] = "encoder"
     options: Options = Field(default_factory=dict)
     attention: Literal["kernel", "softmax"] = "kernel"
     layers: int = Field(default=8, ge=0, le=256)
@@ -107,11 +111,17 @@ class ModelSettings(Settings):
         return self
 
     @model_validator(mode="after")
-    def _check_composition(self) -> Self:
+    def _check_without_attention(self) -> Self:
         if self.kind == "composition" and (self.attention != "kernel" or not self.layers):
             raise ValueError(
                 "model.kind=composition has no attention, and needs at least one layer; "
                 "model.kind=encoder takes these settings"
+            )
+        unread = self.hyperedges.model_dump(exclude=_READ_BY_INCIDENCE, exclude_defaults=True)
+        keys = ["attention"] * (self.attention != "kernel") + [f"hyperedges.{k}" for k in unread]
+        if self.kind == "incidence" and keys:
+            raise ValueError(
+                f"model.{keys[0]} is not for model.kind=incidence; set model.kind=encoder"
             )
         return self
 

@@ -15,11 +15,21 @@ from pipeline.runs.run import Run
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
 
-# Where that release's shipped jobs differ from today's. It had no section `whole_graphs` either.
+# Where that release's shipped jobs differ from today's. It had none of `SECTIONS` either.
 _LEAN = {"model.kind": "lean", "model.members": 1, "train.weight_decay": 0.1}
 FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "molecules": _LEAN | {"train.epochs": 12},
     "pcqm4m-plus-tiny": _LEAN | {"train.epochs": 40},
+    "hypergraph": {
+        "model.kind": "encoder",
+        "model.hyperedges.scoring_dropout": 0.0,
+        "train.optimizer": "adamw",
+        "train.steps": 1000,
+        "train.batch_size": 512,
+        "train.rate": 3e-3,
+        "train.weight_decay": 0.0,
+        "train.validate_every": 100,
+    },
     "pcqm4m-plus": {"model.kind": "lean", "model.pair_width": 16, "model.hops": 2},
 }
 _shipped_job = cache(load_job)

@@ -17,7 +17,6 @@ from pipeline.driver.stored_shards import (
     require_features_of_parent,
     run_on_other_shards,
     runs_on_any_shards,
-    stopped_runs,
     stored_shards,
 )
 from pipeline.executors import Executor
@@ -85,7 +84,7 @@ def prepare_runs(
         runs = [Run(each, stage.storage, *stage.shards(each.data), parent) for each in members]
         runs = [_with_settings_for_data(run, stage.is_single_run, console) for run in runs]
         if stage.has_written and not job.is_repeated:
-            stopped = _stopped_runs_of_any_release(stage, runs[0].job)
+            stopped = _stopped_runs_of_any_release(stage.job, runs[0].job, stage.storage)
             _say_how_to_resume(run_on_other_shards(runs[0], stopped), console)
         import torch  # noqa: F401  # Both are needed next, and their import hides the wait.
 
@@ -104,8 +103,8 @@ def _with_settings_for_data(run: Run, is_single_run: bool, console: Console) -> 
     return replace(run, job=job)
 
 
-def _stopped_runs_of_any_release(stage: Preprocessing, job_on_data: Job) -> Iterator[Run]:
-    for run in runs_on_any_shards(stage.job, stage.storage):
+def _stopped_runs_of_any_release(job: Job, job_on_data: Job, storage: Location) -> Iterator[Run]:
+    for run in runs_on_any_shards(job, storage):
         today = replace(run, job=job_on_data)
         if stopped := today if today.is_stopped() else stopped_with_former_defaults(run):
             yield stopped
@@ -123,12 +122,14 @@ def _resume_hyperedges_of_first_release(stage: Preprocessing) -> None:
 
     train = stage.job.train.model_copy(update={"score_copies": True})
     job = stage.job.model_copy(update={"train": train})
-    for run in stopped_runs(job, stage.storage) if job.data.source == "hypergraph" else []:
+    stopped = _stopped_runs_of_any_release(job, job, stage.storage)
+    for run in stopped if job.data.source == "hypergraph" else []:
         if "new_hyperedges" not in run.manifest.summary and is_same_data(run):  # a later key
-            stage.job, stage.stored = job, (run.shards, run.manifest)
+            stage.job, stage.stored = run.job, (run.shards, run.manifest)
             stage.console.say(
                 f"Run {run.name} was stopped in release 0.1.0, and resumes with that release's "
-                "split. Its metrics count every copy of a hyperedge, apart from `new_auc` and such."
+                "model and split. Its metrics count every copy of a hyperedge, apart from those "
+                "named `new_…`."
             )
 
 

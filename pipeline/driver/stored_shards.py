@@ -50,11 +50,6 @@ def runs_on_any_shards(job: Job, storage: Location) -> Iterator[Run]:
             yield Run(job, storage, folder, ShardManifest.read(folder))
 
 
-def stopped_runs(job: Job, storage: Location) -> Iterator[Run]:
-    """The unfinished runs with this job's settings of the model and training, on any shards."""
-    return filter(Run.is_stopped, runs_on_any_shards(job, storage))
-
-
 def run_on_other_shards(run: Run, candidates: Iterable[Run]) -> Run | None:
     """The first that is on other shards of what seems to be the same data."""
     others = (other for other in candidates if other.name != run.name)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from pipeline.console import Console
-from pipeline.inference.predictor import Predictor, require_one_embedder
+from pipeline.inference.predictor import Predictor, built, require_one_embedder
 from pipeline.inference.writers import Header, Rows, write_rows
 from pipeline.runs.stored_ensemble import Stored, members_of
 from pipeline.tasks import Columns
@@ -59,9 +59,12 @@ def predict(
     }
 
 
-def export_embeddings(model: Stored, output: Path | None, console: Console) -> dict[str, Any]:
+def export_embeddings(
+    model: Stored, output: Path | None, console: Console, graph: Any = None
+) -> dict[str, Any]:
     require_one_embedder(members := members_of([model]))
-    columns = members[0].task.embeddings(members[0].build())
+    ((task, its_model),) = built(members, graph, console.say)
+    columns = task.embeddings(its_model)
     rows = list(zip(*columns.values(), strict=True))
     header = [(name, float if name.startswith("embedding_") else str) for name in columns]
     write_rows(header, iter([rows]), output or sys.stdout.buffer, console.say)

@@ -1,19 +1,38 @@
 """Predicts with stored models, for columns of text or for a DataFrame."""
 
-from collections.abc import Sequence
-from functools import partial
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from pipeline.runs.model_data import with_data
 from pipeline.runs.stored_ensemble import ONE_MEMBER, Stored, members_of, read_stored
 from pipeline.runs.stored_model import StoredModel
-from pipeline.tasks.ensemble import ensemble_prediction, output_columns
+from pipeline.tasks import Task
+from pipeline.tasks.ensemble import ensemble_prediction, output_columns, require_same_targets
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
 from preprocess.tables.csv_table import as_text, column_indices
 
 if TYPE_CHECKING:
     import pandas as pd
+
+TABLE, CANDIDATES = "table", "candidates"
+
+
+def tables_of_request(request: Any) -> dict[str, "pd.DataFrame"]:
+    """From a dictionary of tables, or from rows whose column `table` names theirs. It is empty for
+    plain candidates, which may have such a column of their own."""
+    import pandas as pd
+
+    if isinstance(request, Mapping) and CANDIDATES in request:
+        return {name: pd.DataFrame(table) for name, table in request.items()}
+    if TABLE not in (frame := pd.DataFrame(request)) or "hyperedges" not in {*frame[TABLE]}:
+        return {}
+    if CANDIDATES not in {*frame[TABLE]}:
+        raise UserError(f"the request has a hypergraph, and no row whose {TABLE} is {CANDIDATES}")
+    parts = frame.drop(columns=TABLE).groupby(frame[TABLE], dropna=False)
+    return {str(name): rows.dropna(axis=1, how="all") for name, rows in parts}
 
 
 def require_one_embedder(models: Sequence[StoredModel]) -> None:
@@ -23,28 +42,50 @@ def require_one_embedder(models: Sequence[StoredModel]) -> None:
         )
 
 
+def built(
+    models: Sequence[StoredModel], graph: Any, warn: Callable[[str], None]
+) -> list[tuple[Task[Any], Any]]:
+    """Each task with its model, within the `graph` that a task has read, if one is given."""
+    members, warn = [(model.task, model.build()) for model in models], cache(warn)
+    return members if graph is None else [t.on_graph(model, graph, warn) for t, model in members]
+
+
 class Predictor:
-    """Several models form an ensemble. `smiles` names the input's column of molecules."""
+    """Several models form an ensemble. `smiles` names the input's column of molecules. A model of
+    hyperedges may `complete` partial ones, and may read another `graph` than that of training."""
 
     def __init__(
-        self, *stored: Stored, embeddings: bool = False, smiles: str | None = None
+        self,
+        *stored: Stored,
+        embeddings: bool = False,
+        smiles: str | None = None,
+        complete: int | None = None,
+        graph: Any = None,
+        warn: Callable[[str], None] = lambda _: None,
     ) -> None:
         models = [*map(with_data, members_of(stored))]
-        self._rebuild = partial(Predictor, *models, embeddings=embeddings, smiles=smiles)
-        first, self._smiles = models[0], smiles
-        if smiles and first.task_name != "molecules":
-            raise UserError(f"--smiles is for molecules, not for {first.task.row_name}")
+        self._rebuild = partial(
+            Predictor, *models, embeddings=embeddings, smiles=smiles, complete=complete, graph=graph
+        )
+        self._task, self._smiles = models[0].task, smiles
+        if smiles and models[0].task_name != "molecules":
+            raise UserError(f"--smiles is for molecules, not for {self._task.row_name}")
         if embeddings:
             require_one_embedder(models)
-            prediction, self.output_columns = first.task.embedder(first.build())
-        elif len(models) > 1:
-            tasks = [model.task for model in models]
-            prediction = ensemble_prediction(tasks, [model.build() for model in models])
+        (task, model), *others = members = built(models, graph, warn)
+        tasks = [task for task, _ in members]
+        if embeddings:
+            prediction, self.output_columns = task.embedder(model)
+        elif complete is not None:
+            require_same_targets(tasks)
+            prediction, self.output_columns = task.completer(members, complete)
+        elif others:
+            prediction = ensemble_prediction(tasks, [model for _, model in members])
             self.output_columns = output_columns(tasks)
         else:
-            prediction = first.task.predictor(first.build())
-            self.output_columns = first.task.output_columns
-        self.number_columns = first.task.number_columns
+            prediction, self.output_columns = task.predictor(model), task.output_columns
+        self._completing = lru_cache(1)(lambda count: self._rebuild(complete=count))
+        self.number_columns = task.number_columns
         self._columns_in, self.predict_columns, self.predict_file, self.predict_frames = prediction
 
     def __reduce__(self) -> tuple[Any, tuple[()]]:
@@ -54,6 +95,25 @@ class Predictor:
     def open(cls, folder: str) -> "Predictor":
         """For `mlflow.pyfunc`, which runs a model's code in any case."""
         return cls(read_stored(Location.of(folder), trust=True))
+
+    def given(
+        self,
+        complete: int | None,
+        graph: str | Mapping[str, Any] | None,
+        warn: Callable[[str], None],
+    ) -> "Predictor":
+        """For one request. `graph` is a path, or the DataFrames `hyperedges` and `nodes`."""
+        if graph is not None:
+            return self._rebuild(complete=complete, graph=self._task.read_graph(graph), warn=warn)
+        return self if complete is None else self._completing(complete)
+
+    def serve(self, request: Any, complete: int | None = None) -> "pd.DataFrame":
+        """For `mlflow.pyfunc`. A request for hyperedges may bring its hypergraph, as tables."""
+        graph = None
+        if self._task.takes_graph and (tables := tables_of_request(request)):
+            request = tables.pop(CANDIDATES)
+            graph = tables or None
+        return self.given(complete, graph, warnings.warn).predict_frame(request)
 
     def columns_in(self, candidates: list[list[str]]) -> Sequence[str]:
         if self._smiles:

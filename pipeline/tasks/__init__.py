@@ -2,7 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
@@ -78,6 +78,7 @@ class Task(ABC, Generic[B]):
     lower_is_better: ClassVar[bool] = True  # of the selection metric
     row_name: ClassVar[str] = "rows"  # what a shard's rows are, for messages
     requirements: ClassVar[tuple[str, ...]] = ()  # further packages that prediction imports
+    takes_graph: ClassVar[bool] = False  # whether it defines `completer` and `read_graph`
     fixed_columns: tuple[str, ...] = ()  # the input columns, if their names never vary
     number_columns: Sequence[str] = ()  # the input columns that hold numbers
     question: Any = None  # the targets and inputs, which the members of an ensemble must share
@@ -137,6 +138,11 @@ class Task(ABC, Generic[B]):
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         """The metrics of a whole split. There are none if it has no labels."""
 
+    def choose(self, model: Any, validation: Outputs, chooses: Array) -> Outputs:
+        """At each validation, fits buffers to the rows where `chooses` is true, and gives the
+        outputs as they are then. Training must not read those buffers."""
+        return validation
+
     def metric_to_compare(self, other: Self) -> str:
         """The key of `metrics` by which this model may take the other's alias."""
         return self.selection_metric
@@ -166,6 +172,18 @@ class Task(ABC, Generic[B]):
 
     def predictor(self, model: Any) -> Prediction:
         raise self._undefined("predictor(model)", "predict")
+
+    def completer(self, members: Sequence[Any], count: int) -> tuple[Prediction, dict[str, type]]:
+        """Like `embedder`, for `count` completions by `members`, each a task and its model."""
+        raise UserError(f"--complete is for a model of hyperedges, not of {self.row_name}")
+
+    def read_graph(self, graph: str | Mapping[str, Any]) -> Any:
+        """Reads a path, or DataFrames, for `on_graph`."""
+        raise UserError(f"--graph is for a model of hyperedges, not of {self.row_name}")
+
+    def on_graph(self, model: Any, graph: Any, warn: Callable[[str], None]) -> tuple[Self, Any]:
+        """The task and the model that predict within another hypergraph."""
+        raise self._undefined("on_graph(model, graph, warn)", "use another hypergraph")
 
     def embeddings(self, model: Any) -> Columns:
         """A row for each node of the hypergraph that the model was trained on."""

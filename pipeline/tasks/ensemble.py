@@ -122,12 +122,13 @@ def _are_equal(one: Any, other: Any) -> bool:
 
 def _average_outputs(task: Task[Any], members: Sequence[Outputs]) -> Outputs:
     """The arrays that are not averaged, such as labels and baselines, are the first member's."""
-    combined = dict(members[0])
-    for key in task.averaged_outputs:
+    combined = {k: v for k, v in members[0].items() if all(k in member for member in members)}
+    for key in combined.keys() & task.averaged_outputs:
         combined[key] = np.mean([member[key] for member in members], 0)
     for key, target in task.log_columns.values():
         combined[key][:, target] = _geometric_mean([member[key][:, target] for member in members])
-    for key in task.logit_outputs:  # The logit of the mean probability, without saturating.
+    for key in combined.keys() & task.logit_outputs:
+        # The logit of the mean probability, without saturating.
         logits = np.array([member[key] for member in members], np.float64)
         log_true, log_false = -np.logaddexp(0, -logits), -np.logaddexp(0, logits)
         combined[key] = np.logaddexp.reduce(log_true) - np.logaddexp.reduce(log_false)

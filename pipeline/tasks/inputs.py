@@ -49,7 +49,7 @@ class Standardiser(nn.Module):
 
     def standardise(self, numbers: Tensor) -> Tensor:
         """[rows, N]; NaN becomes the mean."""
-        scaled = (numbers - self.mean) * self.scale
+        scaled = (numbers - self.mean.to(numbers.device)) * self.scale.to(numbers.device)
         return scaled.nan_to_num().clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
 
 

@@ -101,11 +101,11 @@ class Targets:
             each = [*terms.unbind(1)]
             for index in self.classes:
                 chosen = known[:, index].long()
-                each[index] = F.cross_entropy(self._logits(whole, index), chosen, reduction="none")
+                each[index] = F.cross_entropy(self.logits(whole, index), chosen, reduction="none")
             terms = torch.stack(each, 1)
         return (terms * ~labels.isnan()).sum()
 
-    def _logits(self, output: Tensor, index: int) -> Tensor:
+    def logits(self, output: Tensor, index: int) -> Tensor:
         """[R, W] -> [R, K]"""
         return torch.cat([output[:, index, None], output[:, self._other_classes[index]]], 1)
 
@@ -133,7 +133,7 @@ class Targets:
         raw, probabilities = output[:, : len(self.names)].numpy(), {}
         values = np.where(self.is_binary, expit(raw + self._prior), raw * self.scale + self.mean)
         for index in self.classes:
-            each = softmax(self._logits(output, index).numpy(), 1)
+            each = softmax(self.logits(output, index).numpy(), 1)
             probabilities[f"probabilities_{index}"] = each
             values[:, index] = each.argmax(1) + 0 * each.sum(1)  # argmax alone would hide a NaN.
         radii = np.array([t.get("radius", math.nan) for t in self._spec["targets"]], np.float32)

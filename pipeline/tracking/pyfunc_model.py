@@ -40,7 +40,7 @@ class Model(PythonModel):
             self.predictor = module.Predictor.open(context.artifacts["model"])
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        frame = self.predictor.predict_frame(model_input)
+        frame = self.predictor.serve(model_input, (params or {}).get("complete") or None)
         # MLflow's server would write NaN, which is no JSON. It writes these gaps as null.
         for name, cells in frame.loc[:, frame.isna().any()].items():
             if cells.dtype.kind == "f":

@@ -151,7 +151,7 @@ def _log_model(client: Any, model: "Stored", run_id: str) -> Any:
 
 
 def _save_pyfunc(model: "Stored", description: Any, folder: Path) -> None:
-    from mlflow.types import ColSpec, Schema
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
     from pipeline.runs.stored_ensemble import members_of
     from pipeline.tasks.ensemble import output_columns
@@ -162,6 +162,7 @@ def _save_pyfunc(model: "Stored", description: Any, folder: Path) -> None:
     inputs = [ColSpec("string", name) for name in task.fixed_columns]
     columns = output_columns([member.task for member in members]) | {"error": str}
     outputs = [ColSpec(kinds[kind], name, required=False) for name, kind in columns.items()]
+    params: Any = ParamSchema([ParamSpec("complete", "long", 0)]) if task.takes_graph else None
     with TemporaryDirectory() as scratch:
         model.write(Location.of(scratch) / "model")
         for file in (file for pattern in _CARRIED_CODE for file in _CODE_ROOT.glob(pattern)):
@@ -174,7 +175,7 @@ def _save_pyfunc(model: "Stored", description: Any, folder: Path) -> None:
             python_model=str(Path(__file__).with_name("pyfunc_model.py")),
             artifacts={name: str(Path(scratch, name)) for name in ("model", "code")},
             signature=mlflow.models.ModelSignature(
-                Schema([*inputs]) if inputs else None, Schema([*inputs, *outputs])
+                Schema([*inputs]) if inputs else None, Schema([*inputs, *outputs]), params
             ),
             # No index serves a local version such as `+cpu`.
             pip_requirements=[

@@ -5,6 +5,7 @@ from torch import nn
 
 from hot import fuse_attention, native
 from pipeline.config.job import Job, TrainSettings
+from pipeline.config.model import WITHOUT_ATTENTION
 from preprocess.common.errors import UserError
 
 MAX_COMPILED_SIZES = 32  # Batches of any further size run eagerly.
@@ -36,5 +37,5 @@ def operators_in_use(job: Job, device: torch.device) -> str:
     if job.train.compile:
         return "torch.compile"
     is_fp32_on_cpu = device.type == "cpu" and job.train.precision != "bf16"
-    has_kernels = job.model.kind == "composition" or job.train.optimizer == "muon"
+    has_kernels = job.model.kind in WITHOUT_ATTENTION or job.train.optimizer == "muon"
     return native.status() if has_kernels and is_fp32_on_cpu else native.PLAIN

@@ -17,6 +17,7 @@ from pipeline.training.distributed import Ranks
 from pipeline.training.loader import Loader, derive_seed
 from pipeline.training.prefetch import prefetch
 from pipeline.training.scoring import (
+    after_choosing,
     chooses_weights,
     gather_outputs,
     selection_score,
@@ -151,7 +152,7 @@ def _validate(task: Task[Any], loader: Loader, engine: Engine) -> Outputs:
     tables = loader.rows_in_order()
     outputs = gather_outputs(task, engine.model, tables, loader.ranks, engine.forward)
     engine.model.train()
-    return outputs
+    return after_choosing(task, engine.model, outputs)
 
 
 def selection_name(task: Task[Any]) -> str:

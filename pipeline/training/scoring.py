@@ -48,6 +48,11 @@ def selection_score(task: Task[Any], validation: Outputs) -> dict[str, float]:
     return {SELECTION_SCORE: task.metrics(others)[task.selection_metric]}
 
 
+def after_choosing(task: Task[Any], model: nn.Module, validation: Outputs) -> Outputs:
+    chooses = ~_calibration_rows(task, validation)
+    return task.choose(model, validation, chooses) if chooses.any() else validation
+
+
 def chooses_weights(task: Task[Any], validation: Outputs) -> bool:
     """If the intervals need every row, validation chooses nothing and the last weights are kept."""
     return not _calibration_rows(task, validation).all()

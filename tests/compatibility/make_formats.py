@@ -25,7 +25,7 @@ from preprocess.common.storage import Location
 from preprocess.sources.sets.tracks import FEATURES
 from tests.support import QUIET, small_pcqm, small_run
 from tests.support.graph_tables import communities, graph_run, write_tables
-from tests.support.hypergraphs import clustered, hypergraph_run, write_lines
+from tests.support.hypergraphs import clustered, paper_run, write_lines
 from tests.support.molecule_tables import measurements, table_run
 from tests.support.plain import train_plainly, trained
 from tests.support.sets import delaunay_run, jets_run, made_up_jets, write_jets
@@ -70,7 +70,7 @@ def cases(scratch):
     ]
     yield "graphs", run, rows
 
-    run = hypergraph_run(write_lines(scratch / "lines.txt", clustered(40)), scratch, *TINY)
+    run = paper_run(write_lines(scratch / "lines.txt", clustered(40)), scratch, *TINY)
     yield "hypergraph", run, [{"members": " ".join(map(str, e))} for e in clustered(3)]
 
     run = delaunay_run(scratch, *TINY, *pairs, "data.sets={train: 20, valid: 5, test: 5}")

@@ -58,7 +58,7 @@ def test_a_hypergraph_takes_the_same_way(lab):
     report = json.loads(submit(lab, *job, "storage=s3://hot/hyperedges", "--wait").stdout)
 
     assert report["rows"] == {"train": 144, "valid": 16, "test": 40}
-    assert report["repeated_hyperedges"] == 0 and report["metrics"]["test_auc"] > 0.8
+    assert report["repeated_hyperedges"] == 0 and report["metrics"]["test_random_auc"] > 0.8
     (lab.folder / "candidates.csv").write_text("members\n4 0 3\n")
     output = lab.hot("predict", report["model_uri"], "candidates.csv", uri).stdout
     (row,) = csv.DictReader(io.StringIO(output))

@@ -23,7 +23,7 @@ from tests.support import (
     write_pcqm,
 )
 from tests.support.graph_tables import TARGETS, communities, graph_run, one_graph, write_tables
-from tests.support.hypergraphs import clustered, hypergraph_run, write_lines
+from tests.support.hypergraphs import clustered, hypergraph_run, paper_run, write_lines
 from tests.support.molecule_tables import table_run, write_measurements
 from tests.support.plain import train_plainly, trained
 from tests.support.sets import delaunay_run, jets_run, made_up_jets, write_jets
@@ -61,9 +61,9 @@ def runs(tmp_path_factory):
 
     hypergraph = write_lines(tmp_path_factory.mktemp("hypergraph") / "data", clustered(40))
 
-    def hyperedges(*overrides):
+    def hyperedges(*overrides, make=paper_run):
         common = [f"train.steps={STEPS}", "train.log_every=1", *overrides]
-        return hypergraph_run(hypergraph, tmp_path_factory.mktemp("work"), *common)
+        return make(hypergraph, tmp_path_factory.mktemp("work"), *common)
 
     jets = write_jets(tmp_path_factory.mktemp("jets") / "jets.root", made_up_jets())
 
@@ -102,6 +102,10 @@ def runs(tmp_path_factory):
         plan(("hyperedges resumed", stage), 2, hyperedges(f"train.zero_stage={stage}"), 2)
         plan(("hyperedges resumed", stage), 2, runs["hyperedges resumed", stage])
     plan("hyperedges on three", 3, hyperedges("model.hyperedges.input_dropout=0"))
+    no_dropout = [f"model.hyperedges.{part}_dropout=0" for part in ("input", "scoring")]
+    incidence = hyperedges(*no_dropout, "train.optimizer=adamw", make=hypergraph_run)
+    plan("incidence on three", 2, incidence, stop_after=3)
+    plan("incidence on three", 3, incidence)
     plan("hyperedges in bf16", 2, hyperedges("train.precision=bf16"))
     plan("delaunay", 2, sets("delaunay", "model.attention=kernel", "train.micro_batch_size=3"), 2)
     plan("delaunay", 2, runs["delaunay"])
@@ -254,8 +258,9 @@ def test_hyperedges_resume_bit_equal_on_two_workers(runs, stage):
     assert history(resumed, "loss") == history(unbroken, "loss")
 
 
-def test_three_workers_draw_the_negatives_and_hide_the_batch_as_one_does(runs):
-    run = runs["hyperedges on three"]
+@pytest.mark.parametrize("key", ["hyperedges on three", "incidence on three"])
+def test_three_workers_draw_the_negatives_and_hide_the_batch_as_one_does(runs, key):
+    run = runs[key]
     expected = [record["loss"] for record in train_plainly(run)[2].records.values()]
     assert history(run, "loss") == pytest.approx(expected, rel=1e-3)
 

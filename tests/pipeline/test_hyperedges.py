@@ -1,4 +1,4 @@
-"""Hyperedge prediction on plain torch: what training may see, and what users get."""
+"""The paper's model of hyperedges on plain torch: what training may see, and what users get."""
 
 import csv
 import io
@@ -25,7 +25,7 @@ from preprocess.sources import open_source
 from preprocess.sources.hypergraphs.held_out import MATCHED, stored_negatives
 from preprocess.sources.hypergraphs.node_sets import NodeSets
 from tests.support import QUIET, run_of
-from tests.support.hypergraphs import clustered, hypergraph_run, write_lines
+from tests.support.hypergraphs import clustered, paper_run, write_lines
 from tests.support.plain import scored, train_plainly, trained
 from tests.support.tolerance import FORWARD, within_rounding
 
@@ -65,7 +65,7 @@ def run(tmp_path_factory):
     write_lines(folder / "data/train.txt", HYPEREDGES[:160])
     write_lines(folder / "data/test.txt", [*HYPEREDGES[155:], [0, 1, "stranger", "other"]])
     (folder / "data/nodes.csv").write_text("node,name,age\n0,Ann Lee,30\n1,Bo,\n2,Bo,41\n")
-    return hypergraph_run(folder / "data", folder, "train.steps=150", "train.validate_every=50")
+    return paper_run(folder / "data", folder, "train.steps=150", "train.validate_every=50")
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def model(run):
 def typed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("typed")
     file = write_lines(folder / "data", [["user", "movie", "tag"], *clustered(60, [3])], ",")
-    return trained(hypergraph_run(file, folder, "train.steps=3"))
+    return trained(paper_run(file, folder, "train.steps=3"))
 
 
 def test_sizes_2_3_and_4_train_and_are_reported_beside_the_baselines(run, model):
@@ -96,7 +96,7 @@ def test_the_headline_counts_each_new_hyperedge_once_unless_it_follows_the_paper
     write_lines(tmp_path / "data/train.txt", HYPEREDGES[:100])
     for split, new in [("valid", HYPEREDGES[100:110]), ("test", HYPEREDGES[110:120])]:
         write_lines(tmp_path / f"data/{split}.txt", [*new, *new[:1] * 5, *HYPEREDGES[:20]])
-    runs = [hypergraph_run(tmp_path / "data", tmp_path, "train.steps=2", *s) for s in ([], COPIES)]
+    runs = [paper_run(tmp_path / "data", tmp_path, "train.steps=2", *s) for s in ([], COPIES)]
     assert runs[0].name != runs[1].name
     for run, rows in zip(runs, [10, 35], strict=True):
         task, model = new_model(run)
@@ -118,7 +118,7 @@ def test_only_the_papers_jobs_score_copies():
 def test_the_protocols_are_two_runs_if_a_node_has_no_training_hyperedge(tmp_path):
     write_lines(tmp_path / "data/train.txt", HYPEREDGES[:60])
     write_lines(tmp_path / "data/test.txt", [[0, 100], *HYPEREDGES[60:70]])
-    ours, papers = (hypergraph_run(tmp_path / "data", tmp_path, *each) for each in ([], COPIES))
+    ours, papers = (paper_run(tmp_path / "data", tmp_path, *each) for each in ([], COPIES))
     assert ours.shards == papers.shards and ours.name != papers.name
 
 
@@ -126,8 +126,8 @@ def test_a_split_without_a_new_hyperedge_is_refused(run, model, tmp_path):
     write_lines(tmp_path / "data/train.txt", HYPEREDGES[:60])
     seen = write_lines(tmp_path / "data/test.txt", HYPEREDGES[:10])
     with pytest.raises(UserError, match=r"'test' has only copies.*train\.score_copies=true"):
-        hypergraph_run(tmp_path / "data", tmp_path)
-    assert hypergraph_run(tmp_path / "data", tmp_path, *COPIES).manifest.rows["test"] == 10
+        paper_run(tmp_path / "data", tmp_path)
+    assert paper_run(tmp_path / "data", tmp_path, *COPIES).manifest.rows["test"] == 10
     with pytest.raises(UserError, match=r"only copies|trained on"):
         evaluate(run, model, seen)
 
@@ -138,16 +138,16 @@ def test_a_run_of_the_first_release_resumes_with_its_split_and_its_metrics(tmp_p
         first_release.setattr(
             preprocessing, "open_source", lambda d: open_source(d).without_times()
         )
-        stopped = hypergraph_run(file, tmp_path, *COPIES)
+        stopped = paper_run(file, tmp_path, *COPIES)
     (stopped.checkpoints / "step-000000001" / "manifest.json").write(b"")
-    assert hypergraph_run(file, tmp_path).name != stopped.name
+    assert paper_run(file, tmp_path).name != stopped.name
     del stopped.manifest.summary["new_hyperedges"]
     (stopped.shards / "manifest.json").write_json(stopped.manifest.model_dump())
     for data in (file, stopped.shards):
-        resumed = hypergraph_run(data, tmp_path)
+        resumed = paper_run(data, tmp_path)
         assert resumed.name == stopped.name and resumed.job.train.score_copies
     stopped.result_file.write(b"")
-    assert hypergraph_run(file, tmp_path).name != stopped.name
+    assert paper_run(file, tmp_path).name != stopped.name
 
 
 def test_a_run_of_the_first_release_keeps_the_first_rows_that_it_had(tmp_path, monkeypatch):
@@ -156,8 +156,8 @@ def test_a_run_of_the_first_release_keeps_the_first_rows_that_it_had(tmp_path, m
         first_release.setattr(
             preprocessing, "open_source", lambda d: open_source(d).without_times()
         )
-        stopped = hypergraph_run(file, tmp_path, *limit, *COPIES)
-    model, sampled = trained(stopped), hypergraph_run(file, tmp_path, *limit)
+        stopped = paper_run(file, tmp_path, *limit, *COPIES)
+    model, sampled = trained(stopped), paper_run(file, tmp_path, *limit)
     rows = [run.open_split("train").tables[0]["row"].to_numpy() for run in (stopped, sampled)]
     assert rows[0].max() < 100 < rows[1].max()
     expected = evaluate(stopped, model)["metrics"]
@@ -168,28 +168,29 @@ def test_a_run_of_the_first_release_keeps_the_first_rows_that_it_had(tmp_path, m
     (stopped.checkpoints / "step-000000001" / "manifest.json").write(b"")
     del stopped.manifest.summary["new_hyperedges"]
     (stopped.shards / "manifest.json").write_json(stopped.manifest.model_dump())
-    assert hypergraph_run(file, tmp_path, *limit).name == stopped.name
+    assert paper_run(file, tmp_path, *limit).name == stopped.name
 
 
 def test_a_model_that_ignored_times_is_evaluated_on_the_split_that_it_had(tmp_path):
     pd.DataFrame({"members": HYPEREDGES, "time": range(200)}).to_csv(file := tmp_path / "data")
-    run = hypergraph_run(file, tmp_path, "train.steps=1", "data.split=random")
+    run = paper_run(file, tmp_path, "train.steps=1", "data.split=random")
     model = trained(run)
     expected = evaluate(run, model)["metrics"]
     del model.task.spec["data"]["settings"]["split"]  # as `auto` of release 0.1.0
     assert evaluate(run, model, file)["metrics"] == within_rounding(expected)
     with pytest.raises(UserError, match="number their nodes otherwise"):
-        evaluate(run, model, hypergraph_run(file, tmp_path).shards)
+        evaluate(run, model, paper_run(file, tmp_path).shards)
 
 
 @pytest.mark.parametrize("nodes", [200, 5000])
-def test_random_hyperedges_score_at_chance(tmp_path, nodes):
+@pytest.mark.parametrize("kind", ["encoder", "incidence"])
+def test_random_hyperedges_score_at_chance(tmp_path, nodes, kind):
     """Few pairs ever meet, and there are copies, so that a test hyperedge in the counts shows.
     Of 5,000 nodes, most that a held-out hyperedge names have no training hyperedge."""
     random = np.random.RandomState(0)
     drawn = [random.permutation(nodes)[: random.randint(2, 5)].tolist() for _ in range(1200)]
     file = write_lines(tmp_path / "data", drawn + drawn[:600])
-    short = ["train.steps=40", "train.validate_every=20", "model.width=16"]
+    short = ["train.steps=40", "train.validate_every=20", "model.width=16", f"model.kind={kind}"]
     run = run_of(load_job("hypergraph", [f"data.path={file}", f"workdir={tmp_path}", *short]))
     metrics = evaluate(run, trained(run))["metrics"]
     for scorer in ("", "pair_counts_", "shared_neighbours_"):
@@ -203,7 +204,7 @@ def test_negatives_keep_a_members_status_unless_they_follow_the_paper(tmp_path):
     file, other = write_lines(tmp_path / "data", drawn), write_lines(tmp_path / "more", drawn[::-1])
     tasks = []
     for settings in ([], COPIES):
-        run = hypergraph_run(file, tmp_path, *settings)
+        run = paper_run(file, tmp_path, *settings)
         task, model = new_model(run)
         tasks.append(task)
         step = run.open_split("train").take(np.arange(16))
@@ -221,11 +222,11 @@ def test_negatives_keep_a_members_status_unless_they_follow_the_paper(tmp_path):
 def test_shards_without_matched_negatives_serve_only_the_papers_protocol(tmp_path, monkeypatch):
     write_lines(tmp_path / "data/train.txt", HYPEREDGES[:60])
     write_lines(tmp_path / "data/test.txt", [[0, "stranger"]])
-    paper = hypergraph_run(tmp_path / "data", tmp_path, *COPIES)
+    paper = paper_run(tmp_path / "data", tmp_path, *COPIES)
     monkeypatch.setattr(preprocessing, "open_source", lambda d: open_source(d).without_times())
     with pytest.raises(UserError, match="negatives flatter the score"):
-        new_model(hypergraph_run(tmp_path / "data", tmp_path))
-    former = hypergraph_run(tmp_path / "data", tmp_path, *COPIES)
+        new_model(paper_run(tmp_path / "data", tmp_path))
+    former = paper_run(tmp_path / "data", tmp_path, *COPIES)
     (then,), (now,) = (each.open_split("test").tables for each in (former, paper))
     assert former.shards != paper.shards and now.select(then.column_names).equals(then)
 
@@ -254,9 +255,7 @@ def test_other_test_hyperedges_change_nothing_in_training(tmp_path):
     for name, test in [("a", HYPEREDGES[160:]), ("b", [["x", "y"], [1, 9, "z"]])]:
         write_lines(tmp_path / name / "train.txt", HYPEREDGES[:160])
         write_lines(tmp_path / name / "test.txt", test)
-        last = train_plainly(hypergraph_run(tmp_path / name, tmp_path, "train.steps=5"))[2].records[
-            5
-        ]
+        last = train_plainly(paper_run(tmp_path / name, tmp_path, "train.steps=5"))[2].records[5]
         records.append({name: last[name] for name in ("loss", "valid_auc", "valid_aupr")})
     assert records[0] == within_rounding(records[1])
 
@@ -280,9 +279,7 @@ def test_micro_batches_change_no_loss_and_an_empty_one_reaches_every_weight(
 ):
     common = [*settings, "train.steps=3", "train.log_every=1"]
     whole, parts = (
-        hypergraph_run(
-            run.job.data.path, tmp_path, *common, "model.hyperedges.input_dropout=0", size
-        )
+        paper_run(run.job.data.path, tmp_path, *common, "model.hyperedges.input_dropout=0", size)
         for size in ("train.micro_batch_size=16", "train.micro_batch_size=5")
     )
     assert losses(parts) == pytest.approx(losses(whole), rel=1e-4)
@@ -293,7 +290,7 @@ def test_micro_batches_change_no_loss_and_an_empty_one_reaches_every_weight(
 
 def test_four_nodes_with_all_four_triples_have_no_negative(tmp_path):
     with pytest.raises(UserError, match="no negative exists"):
-        hypergraph_run(write_lines(tmp_path / "data", combinations(range(4), 3)), tmp_path)
+        paper_run(write_lines(tmp_path / "data", combinations(range(4), 3)), tmp_path)
 
 
 def test_the_order_of_untyped_members_does_not_matter(model, tmp_path):
@@ -344,7 +341,7 @@ def test_candidates_are_listed_as_in_training(model, tmp_path):
 
 def test_an_accent_names_one_node_however_it_is_stored(tmp_path):
     hyperedges = [*clustered(60), ["Zo\u00eb", "ann"], ["Zoe\u0308", "bo"]]
-    run = hypergraph_run(write_lines(tmp_path / "names.txt", hyperedges), tmp_path, "train.steps=1")
+    run = paper_run(write_lines(tmp_path / "names.txt", hyperedges), tmp_path, "train.steps=1")
     rows = Predictor(trained(run)).predict_rows([{"members": "Zo\u00eb Zoe\u0308"}])
     assert "has 1 distinct member" in rows[0]["error"]
 
@@ -372,7 +369,7 @@ def test_other_hyperedges_are_evaluated_by_name(run, model, tmp_path):
     assert (report["rows"], report["seen"], report["rejected"]) == ({"test": 40 - seen}, seen, 1)
     assert report["metrics"]["test_auc"] > 0.85
     with pytest.raises(UserError, match="number their nodes otherwise"):
-        evaluate(run, model, hypergraph_run(file, tmp_path).shards)
+        evaluate(run, model, paper_run(file, tmp_path).shards)
     with pytest.raises(UserError, match="only the splits valid and test"):
         evaluate(run, model, split="train")
 
@@ -382,7 +379,7 @@ def test_training_rows_of_a_file_are_not_taken_for_its_test_split(run, model, tm
     table.to_csv(tmp_path / "all")
     assert evaluate(run, model, tmp_path / "all")["rows"] == {"test": 40}
     nodes = f"data.nodes={run.job.data.path}/nodes.csv"
-    other = hypergraph_run(
+    other = paper_run(
         file := write_lines(tmp_path / "lines", HYPEREDGES), tmp_path, nodes, "train.steps=1"
     )
     with pytest.raises(UserError, match="evaluate on its shards"):

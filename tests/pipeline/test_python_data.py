@@ -261,7 +261,7 @@ def test_a_dataframe_trains_as_its_csv_does_and_resumes(train, tmp_path):
 
 def test_held_out_labels_do_not_reach_the_predictions(train):
     graph, other = club(), club()
-    result = train("graphs", graph)
+    result = train("graphs", graph, {"model.kind": "encoder"})  # It always reads the labels.
     found = result.model(graph)
     assert torch.equal(graph.y, other.y) and found["node_id"].tolist() == [*range(34)]
     is_right = (found["prediction"].to_numpy() == graph.y.numpy())[graph.test_mask]

@@ -27,9 +27,9 @@ def run_on(tables, folder, *overrides):
 
 
 def test_the_level_of_the_labels_chooses_the_encoder_and_the_optimizer():
-    graphs, nodes = settings_for("graphs"), settings_for("nodes")
+    graphs, edges = settings_for("graphs"), settings_for("edges")
     assert (graphs.model.kind, graphs.train.optimizer) == ("composition", "muon")
-    assert (nodes.model.kind, nodes.train.optimizer) == ("encoder", "adamw")
+    assert (edges.model.kind, edges.train.optimizer) == ("encoder", "adamw")
 
 
 def test_an_override_wins_and_leaves_the_rest():

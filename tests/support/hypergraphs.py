@@ -30,3 +30,10 @@ def hypergraph_settings(data, workdir, *overrides):
 def hypergraph_run(data, workdir, *overrides):
     name, *settings = hypergraph_settings(data, workdir, *overrides)
     return run_of(load_job(name, settings))
+
+
+def paper_run(data, workdir, *overrides):
+    paper = ["model.kind=encoder", "model.hyperedges.scoring_dropout=0", "train.optimizer=adamw"]
+    return hypergraph_run(
+        data, workdir, *paper, "train.rate=3e-3", "train.weight_decay=0", *overrides
+    )

@@ -5,7 +5,7 @@ F features. The target table is the one that holds the labels: graphs, nodes, ed
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from pipeline.tasks import Batch, Outputs
-from pipeline.tasks.graphs.entries import Entries
 from preprocess.shards.columns import Array, offsets_of, positions_in_runs, rows_of, whole_column
 from preprocess.sources.graphs.rows import COLUMN_OF_KIND, feature_column
 from preprocess.sources.graphs.schema import Schema
@@ -40,14 +39,13 @@ class KnownLabels(NamedTuple):
 
 @dataclass(frozen=True)
 class GraphBatch(Batch):
-    entries: Entries
-    features: dict[str, Features]  # of each table
-    node_counts: Tensor  # [graphs, 1]
+    graphs: Any  # all but the labels, as the model's `prepare` gives it
     known: KnownLabels | None
     asked: Tensor  # [A] rows of the target table
+    is_known: Tensor  # [A] whether that row's label is an input too
     targets: Tensor  # [A, T] encoded labels; NaN where there is none
     priors: Tensor  # [T]
-    for_reports: Outputs = field(default_factory=dict)  # [A] each: ids, raw labels and the vote
+    for_reports: Outputs = field(default_factory=dict)  # [A] each: ids, raw labels and baselines
 
 
 class PackedGraphs:
@@ -88,6 +86,9 @@ class PackedGraphs:
         first = offsets_of(self.counts[self.schema.level])[:-1].astype(np.int64)
         rows = first.repeat(self._lengths(index)) + self.items(index).to_numpy().astype(np.int64)
         return Labels(rows, rows_of(self.rows[values]))
+
+    def asked_and_known(self) -> tuple[Labels, Labels]:
+        return self.labels("asked", "targets"), self.labels("known", "known_targets")
 
     def graph_ids(self) -> Array:
         """[A] the id of the graph of each row to predict."""

@@ -1,4 +1,4 @@
-"""Label propagation: known labels around a node, as model inputs and as a majority-vote baseline.
+"""Label propagation: known labels around a node, as model inputs and as baselines.
 
 Shape letters: N nodes, S edges and hyperedges, A nodes to predict, H hops, W outputs, K classes.
 """
@@ -11,6 +11,7 @@ from preprocess.sources.hypergraphs.node_sets import NodeSets
 
 MAX_PAIRED_SETS = 32  # Nodes of higher degree get no pair features, which keeps the cost linear.
 RIDGE, RIDGE_STEPS = 1.0, 32
+SPREAD_DECAY, SPREAD_STEPS = 0.8, 20
 
 
 class LabelPropagation:
@@ -53,6 +54,16 @@ class LabelPropagation:
         for _ in range(RIDGE_STEPS):
             weights = weights + step * (values - kernel(weights) - RIDGE * weights)
         return kernel(weights)
+
+    def spread(self, known: Array, labels: Array, class_priors: Array) -> Array:
+        """[N, K] the classes' shares of the random walks from the known nodes that reach each node,
+        where longer walks count less (Zhou et al. 2004)."""
+        walks = np.zeros((self.incidence.shape[1], len(class_priors)))
+        walks[known, labels.astype(int)] = 1
+        total = np.broadcast_to(1e-30 * class_priors, walks.shape)
+        for _ in range(SPREAD_STEPS):
+            total = total + (walks := SPREAD_DECAY * (self._to_nodes @ (self._to_sets @ walks)))
+        return total / total.sum(1, keepdims=True)
 
     def vote(self, known: Array, labels: Array, asked: Array, class_priors: Array) -> Array:
         """[A] the majority class. A known node has one vote for each set that it shares with the

@@ -1,8 +1,10 @@
 """The model of the graph task: it predicts targets for graphs, nodes, edges or hyperedges.
 
-Shape letters: R rows of one table, S edges and hyperedges, A rows to predict, N nodes,
-H hops, W outputs, C channels.
+Shape letters: R rows of one table, S edges and hyperedges, A rows to predict, W outputs,
+C channels.
 """
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,15 +14,15 @@ from hot import SparseTensor
 from hot.classes import EDGE, GRAPH, NODE, TRIPLE
 from hot.segment import segment_mean
 from pipeline.config.model import ModelSettings
-from pipeline.tasks.encoders import build_encoder
-from pipeline.tasks.graphs.batch import Features, GraphBatch, KnownLabels
-from pipeline.tasks.graphs.entries import ROLES
-from pipeline.tasks.inputs import MAX_DEVIATIONS, FeatureEmbedding, Standardiser
+from pipeline.tasks.encoders import build_encoder, prepare_encoder
+from pipeline.tasks.graphs.batch import Features, GraphBatch, PackedGraphs
+from pipeline.tasks.graphs.entries import ROLES, Entries, entries_of
+from pipeline.tasks.graphs.label_input import HEAD_SCALE, LabelInput
+from pipeline.tasks.inputs import FeatureEmbedding, Standardiser
 from pipeline.tasks.set_layers import scoring_mlp
 from pipeline.tasks.targets import Targets
 from preprocess.sources.graphs.schema import Schema
-
-TRUST_SCALE = 10  # Adam's steps are about the learning rate, too small for these few weights.
+from preprocess.sources.graphs.sheets import ID_COLUMNS
 
 
 class RowInput(Standardiser):
@@ -29,6 +31,7 @@ class RowInput(Standardiser):
     def __init__(self, schema: Schema, level: str, width: int) -> None:
         super().__init__(count := len(schema.of_kind(level, "number")))
         sizes = [len(field.values) + 1 for field in schema.of_kind(level, "category")]
+        self.level = level
         self.bias = nn.Parameter(torch.zeros(width))
         self.numbers = nn.Linear(count, width, bias=False) if count else None
         self.categories = FeatureEmbedding(sizes, width, "sum") if sizes else None
@@ -40,28 +43,10 @@ class RowInput(Standardiser):
         return total if self.categories is None else total + self.categories(features.categories)
 
 
-class LabelInput(nn.Module):
-    """Known labels as inputs. Those around a node are also added to its output, with one weight
-    for each hop. A few labels then suffice to learn how far to trust the neighbours."""
-
-    scale: Tensor  # [H, 1]
-
-    def __init__(self, outputs: int, hops: int, width: int, of_nodes: bool) -> None:
-        super().__init__()
-        self.own = nn.Linear(outputs + 1, width, bias=False)
-        self.around = nn.Linear(hops * outputs, width, bias=False)
-        self.trust = nn.Parameter(torch.zeros(hops, 1)) if of_nodes else None
-        self.register_buffer("scale", torch.ones(hops, 1))
-
-    def fit(self, batch: GraphBatch) -> None:
-        assert batch.known
-        around = batch.known.around
-        squares = (around if self.trust is None else around[batch.asked]).square().mean((0, 2))
-        self.scale.copy_(torch.where(squares > 1e-10, squares.rsqrt(), 1)[:, None])
-
-    def scaled(self, known: KnownLabels) -> Tensor:
-        """-> [N, H, W]"""
-        return (known.around * self.scale).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+class Graphs(NamedTuple):
+    entries: Entries
+    features: dict[str, Features]  # of each table
+    node_counts: Tensor  # [graphs, 1]
 
 
 class GraphModel(nn.Module):
@@ -87,13 +72,22 @@ class GraphModel(nn.Module):
             orders.append(EDGE)
         self.encoder = build_encoder(config, orders)
         self.head = nn.Linear(width, targets.width)
-        if settings.label_inputs:  # A small initial head keeps its noise below the labels' signal.
-            self.head.weight.data.mul_(0.1)
+        if settings.label_inputs:
+            self.head.weight.data.mul_(HEAD_SCALE)
+        self.reads_labels, self._order = settings.label_inputs, settings.order
+        self._triples_as_hubs = config.kind == "composition"
+
+    def prepare(self, packed: PackedGraphs) -> Graphs:
+        nodes = packed.counts["nodes"]
+        entries = entries_of(nodes, *packed.sets(), self._order, self._triples_as_hubs)
+        prepare_encoder(self.encoder, entries.structure)
+        features = {level: packed.features(level) for level in ID_COLUMNS}
+        return Graphs(entries, features, torch.from_numpy(nodes)[:, None].float())
 
     def forward(self, batch: GraphBatch) -> Tensor:
         """-> [A, W]"""
-        structure, links, roles = batch.entries
-        rows = {level: self.inputs[level](features) for level, features in batch.features.items()}
+        (structure, links, roles), features, node_counts = batch.graphs
+        rows = {level: self.inputs[level](table) for level, table in features.items()}
         if self.labels is not None and batch.known:
             around = self.labels.scaled(batch.known)
             rows[self.level] = rows[self.level] + self.labels.own(batch.known.own)
@@ -106,7 +100,7 @@ class GraphModel(nn.Module):
         nodes = F.pad(rows["nodes"], (0, 0, 0, structure.size(NODE) - len(rows["nodes"])))  # hubs
         nodes = nodes + rows["graphs"].index_select(0, structure.batch)
         # Add degrees and graph sizes, which mean aggregation loses.
-        counts = torch.cat([roles[NODE], batch.node_counts.index_select(0, structure.batch)], 1)
+        counts = torch.cat([roles[NODE], node_counts.index_select(0, structure.batch)], 1)
         tables[NODE] = tables[NODE] + nodes + self.node_roles(counts.log1p())
         tables[EDGE] = tables[EDGE] + self.edge_roles(roles[EDGE].log1p())
         if self.triples is not None:
@@ -121,10 +115,7 @@ class GraphModel(nn.Module):
             vectors = sets + _means(parts, len(sets))
             vectors = vectors[len(rows["edges"]) :] if self.level == "hyperedges" else vectors
         output: Tensor = self.head(vectors.index_select(0, batch.asked))
-        if self.labels is None or self.labels.trust is None:
-            return output
-        votes = around.index_select(0, batch.asked) * self.labels.trust  # [A, H, W]
-        return output + TRUST_SCALE * votes.sum(1)
+        return self.labels.with_votes(output, around, batch.asked) if self.labels else output
 
 
 def _means(parts: list[tuple[Tensor, Tensor, Tensor]], count: int) -> Tensor:

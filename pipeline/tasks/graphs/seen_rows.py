@@ -16,12 +16,12 @@ import pyarrow as pa
 
 from pipeline.tasks.graphs.batch import PackedGraphs
 from preprocess.shards.columns import Array, list_column, whole_column
+from preprocess.sources.graphs.rows import ASKED_COLUMNS
 from preprocess.sources.graphs.schema import Schema
 from preprocess.sources.hypergraphs.node_sets import splitmix64
 
 AGREEMENT_OF_A_COPY = 0.8
 COLOUR_ROUNDS = 3
-_ASKED_COLUMNS = ("asked", "rows", "first_copies", "targets")
 
 
 class SeenGraphRows:
@@ -48,7 +48,7 @@ def keep_asked(rows: pa.Table, keep: Array) -> pa.Table:
     """Keeps the labelled rows where `keep` [A] is true, and the graphs that still have one."""
     owners = np.arange(len(rows)).repeat(whole_column(rows["asked"]).value_lengths().to_numpy())
     counts = np.bincount(owners[keep], minlength=len(rows))
-    for name in _ASKED_COLUMNS:
+    for name in ASKED_COLUMNS:
         column = list_column(counts, whole_column(rows[name]).flatten().filter(keep))
         rows = rows.set_column(rows.column_names.index(name), name, column)
     return rows.filter(counts > 0)

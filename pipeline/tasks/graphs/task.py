@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
+import torch
 from pyarrow import csv
 from torch import Tensor
 
@@ -14,14 +15,19 @@ from pipeline.config.job import Job
 from pipeline.config.model import ModelSettings
 from pipeline.tasks import Outputs, Prediction, Step, Task, target_reports
 from pipeline.tasks.encoders import encoder_remarks, fit_encoder
+from pipeline.tasks.graphs.baselines import baseline_metrics
 from pipeline.tasks.graphs.batch import GraphBatch, PackedGraphs
-from pipeline.tasks.graphs.collation import Collator
+from pipeline.tasks.graphs.collation import AnyModel, Collator
 from pipeline.tasks.graphs.ids import ids_within_graph
+from pipeline.tasks.graphs.label_input import LabelInput
 from pipeline.tasks.graphs.model import GraphModel, RowInput
+from pipeline.tasks.graphs.node_model import LEARNERS, READERS_OF_LABELS, NodeModel
 from pipeline.tasks.graphs.prediction import GraphPredictor
+from pipeline.tasks.stacking import Fit, fit_shares, share_remarks, stacked
 from pipeline.tasks.targets import Targets
 from preprocess.common.errors import UserError
 from preprocess.settings import DataSettings
+from preprocess.shards.columns import Array
 from preprocess.shards.format import ShardManifest
 from preprocess.sources import Converted, open_source
 from preprocess.sources.graphs.rows import in_batches
@@ -41,9 +47,7 @@ class GraphProperties(Task[GraphBatch]):
         super().__init__(spec)
         self.config = ModelSettings(**spec["architecture"])
         self.targets, self.schema = Targets(spec), Schema(**spec["schema"])
-        self._collator = Collator(
-            self.schema, self.targets, self.config.graphs, self.config.kind == "composition"
-        )
+        self._collator = Collator(self.schema, self.targets, self.config.graphs)
         self.question = {self.schema.level: self.targets.kinds}, []
         self.averaged_outputs = self.targets.decoded_keys
         if self.config.graphs.select_by_mae:
@@ -68,44 +72,71 @@ class GraphProperties(Task[GraphBatch]):
             **{key: data[key] for key in ("schema", "settings", "stratified") if key in data},
         }
 
-    def build_model(self) -> GraphModel:
-        return GraphModel(self.config, self.schema, self.targets)
+    def build_model(self) -> AnyModel:
+        kind = NodeModel if self.config.kind == "incidence" else GraphModel
+        return kind(self.config, self.schema, self.targets)
 
-    def start(self, model: GraphModel, read: Callable[[str], pa.Table]) -> None:
+    def start(self, model: AnyModel, read: Callable[[str], pa.Table]) -> None:
         training = PackedGraphs(rows := read("train"), self.schema)
-        for level, module in model.inputs.items():
+        if isinstance(model, NodeModel):
+            model.fit(training)
+        else:
+            self.spec |= fit_encoder(
+                model.encoder, rows, lambda r: self.collate(r, model).graphs.entries.structure
+            )
+        for module in model.modules():
             if isinstance(module, RowInput) and module.numbers is not None:
-                module.fit_scales(training.features(level).numbers)
-        if (labels := model.labels) is not None:
-            labels.fit(self._collator.for_training(rows[:GRAPHS_FOR_SCALES], model, seed=0))
-        self.spec |= fit_encoder(
-            model.encoder, rows, lambda part: self.collate(part, model).entries.structure
-        )
+                module.fit_scales(training.features(module.level).numbers)
+            elif isinstance(module, LabelInput):
+                module.fit(self._collator.for_training(rows[:GRAPHS_FOR_SCALES], model, seed=0))
 
-    def collate(self, rows: pa.Table, model: GraphModel, bucketed: bool = False) -> GraphBatch:
+    def collate(self, rows: pa.Table, model: AnyModel, bucketed: bool = False) -> GraphBatch:
         batch = self._collator.for_scoring(rows, model)
         ids = ids_within_graph(PackedGraphs(rows, self.schema))
         return replace(batch, for_reports=batch.for_reports | ids)
 
-    def collate_step(
-        self, parts: list[pa.Table], model: GraphModel, step: Step
-    ) -> list[GraphBatch]:
+    def collate_step(self, parts: list[pa.Table], model: AnyModel, step: Step) -> list[GraphBatch]:
         return [self._collator.for_training(rows, model, step.seed) for rows in parts]
 
     def loss(self, output: Tensor, batch: GraphBatch) -> Tensor:
-        return self.targets.loss(output, batch.targets, batch.priors)
+        if not output.ndim:  # The learners of node labels have their own losses.
+            return output
+        return self.targets.loss(_final(output), batch.targets, batch.priors)
 
     def outputs(self, output: Tensor, batch: GraphBatch) -> Outputs:
-        return batch.for_reports | self.targets.decode(output)
+        each = {"learners": output[:, 1:].cpu().numpy()} if output.ndim == 3 else {}
+        return batch.for_reports | self.targets.decode(_final(output)) | each
+
+    def choose(self, model: AnyModel, validation: Outputs, chooses: Array) -> Outputs:
+        if not isinstance(model, NodeModel):
+            return validation
+        each = torch.from_numpy(validation["learners"])
+        labels, priors = map(torch.from_numpy, self.targets.encode(validation["label"][chooses]))
+        chosen, count = each[torch.from_numpy(chooses)], len(model.shares)
+
+        def fit(*left_out: int) -> Fit:
+            def loss(shares: Tensor) -> Tensor:
+                return self.targets.loss(stacked(chosen, shares), labels, priors)
+
+            return fit_shares(loss, chosen.shape[1], len(labels), left_out)
+
+        if chosen.shape[1] == count:
+            best = fit()
+        else:  # A second encoder helps even if its labels do not, so they must beat a placebo too.
+            readers = range(count - READERS_OF_LABELS, count)
+            best, placebo, plain = fit(count), fit(*readers), fit(*readers, count)
+            best = best if best.beats(placebo) and best.beats(plain) else plain
+        model.shares.copy_(best.shares[:count])
+        return validation | self.targets.decode(stacked(each, best.shares))
 
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         found = target_reports.metrics(self.targets, outputs, by_rank=False)
-        if found and self._collator.has_vote:
-            found["vote_accuracy"] = float((outputs["vote"] == outputs["label"][:, 0]).mean())
-        return found
+        return found and found | baseline_metrics(self.targets, outputs)
 
-    def finish(self, model: GraphModel, validation: Outputs) -> None:
+    def finish(self, model: AnyModel, validation: Outputs) -> None:
         self.targets.calibrate(validation)
+        if isinstance(model, NodeModel):
+            self.spec["shares"] = dict(zip(LEARNERS, model.shares.tolist(), strict=False))
 
     def write_artifacts(self, split: str, outputs: Outputs, folder: Path) -> list[str]:
         ids = [*ID_COLUMNS[self.schema.level], "row"]
@@ -118,7 +149,7 @@ class GraphProperties(Task[GraphBatch]):
         csv.write_csv(pa.table(table), folder / f"{split}.csv")
         target_reports.plot(self.targets, split, outputs, folder)
         remarks = target_reports.remarks(self.targets, split, outputs)
-        return remarks + encoder_remarks(self.spec, split)
+        return remarks + encoder_remarks(self.spec, split) + share_remarks(self.spec, split)
 
     @property
     def output_columns(self) -> dict[str, type]:
@@ -129,13 +160,13 @@ class GraphProperties(Task[GraphBatch]):
     def probability_columns(self) -> dict[str, dict[str, str]]:
         return self.targets.probability_columns
 
-    def predictor(self, model: GraphModel) -> Prediction:
+    def predictor(self, model: AnyModel) -> Prediction:
         predictor = GraphPredictor(
             self._source(None),
             self.schema,
             self.targets,
-            self.config.graphs.label_inputs,
-            lambda rows: model(self.collate(rows, model)),
+            model.reads_labels,
+            lambda rows: _final(model(self._collator.for_prediction(rows, model))),
         )
         return Prediction(
             predict_file=predictor.predict_file, predict_frames=predictor.predict_frames
@@ -147,11 +178,11 @@ class GraphProperties(Task[GraphBatch]):
     def count_rows(self, rows: pa.Table) -> int:
         return len(PackedGraphs(rows, self.schema).items("asked"))
 
-    def labelled_rows(self, path: str, split: str, model: GraphModel) -> Iterator[Converted]:
+    def labelled_rows(self, path: str, split: str, model: AnyModel) -> Iterator[Converted]:
         return self.labelled_rows_like(path, split, model, self, model)
 
     def labelled_rows_like(
-        self, path: str, split: str, model: GraphModel, leader: Self, leader_model: GraphModel
+        self, path: str, split: str, model: AnyModel, leader: Self, leader_model: AnyModel
     ) -> Iterator[Converted]:
         """The leader's settings split the data, and this model's schema reads them."""
         source, drawn = self._source(path), leader._source(path).settings
@@ -174,3 +205,8 @@ class GraphProperties(Task[GraphBatch]):
         source = open_source(DataSettings(**self.spec["settings"], path=path))
         assert isinstance(source, GraphSource)
         return source
+
+
+def _final(output: Tensor) -> Tensor:
+    """[rows, outputs] A model of node labels also gives each learner's."""
+    return output[:, 0] if output.ndim == 3 else output

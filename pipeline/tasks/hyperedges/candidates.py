@@ -31,6 +31,7 @@ class NodeLookup:
         settings = spec["data"]["settings"]
         self._columns = [*map(column_name, settings.get("columns") or [])]
         self._separator: str | None = settings.get("member_separator")
+        self._names, self.type_names = spec["names"], spec["types"]
         self._types = [spec["types"][number] for number in types]
         # In a typed hyperedge a name is looked up within its role.
         self._nodes: dict[tuple[str | None, str], list[int]] = {}
@@ -84,6 +85,11 @@ class NodeLookup:
         members = np.fromiter(chain.from_iterable(found), np.int64)
         return NodeSets(members, np.fromiter(map(len, found), np.int64)), errors
 
+    def name_of(self, node: int) -> str:
+        """A spelling that finds this node again."""
+        name, kind = self._names[node], self._types[node]
+        return str(name) if self.roles or self._called(name) == [node] else f"{kind}:{name}"
+
     def _members(self, names: list[str]) -> list[int]:
         if self.roles:
             if len(names) != len(self.roles):
@@ -98,12 +104,12 @@ class NodeLookup:
         exact = self._nodes.get((role, unicodedata.normalize("NFC", name)))
         return exact or self._nodes.get((role, plain_id(name)))
 
-    def _split(self, cell: str) -> list[str]:
+    def _split(self, cell: str, roles: Sequence[str | None] = ()) -> list[str]:
         """Cuts a list as in training, or else at the first mark that leaves only known names.
         So no row's answer depends on another row."""
         marks = [self._separator] if self._separator else [" ", *(m for m in "\t;|," if m in cell)]
         readings = [split_members(cell, mark) for mark in marks]
-        roles: Sequence[str | None] = self.roles if self.roles else [None] * len(cell)
+        roles = roles or self.roles or [None] * len(cell)
         known = (r for r in readings if all(map(self._called, r, roles)))
         return next(known, readings[min(1, len(readings) - 1)])
 

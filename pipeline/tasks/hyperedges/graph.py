@@ -3,10 +3,12 @@
 Shape letters: N nodes of the model's set, Z nonzero pairs, M members of the candidates.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from preprocess.shards.columns import Array
-from preprocess.sources.hypergraphs.node_sets import NodeSets, find
+from preprocess.sources.hypergraphs.node_sets import NodeSets, find, splitmix64
 from preprocess.sources.hypergraphs.pairs import count_pairs
 
 DEGREES, EVIDENCE_WIDTH = 3, 11
@@ -19,16 +21,25 @@ class TrainingGraph:
         """`hyperedges` are sorted by their keys."""
         self.hyperedges, self.copies, self.nodes = hyperedges, copies, nodes
         self.keys = hyperedges.keys()
-        self._pairs, self.counts = self._count(np.arange(len(hyperedges)))
+        self._pairs, self.counts = _count(
+            hyperedges, np.stack([np.ones_like(copies), copies]), nodes
+        )
         self.first, self.second = np.divmod(self._pairs, nodes)  # [Z]
         self.starts = np.searchsorted(self.first, np.arange(nodes))  # [N]
         self.is_diagonal = self.first == self.second
 
     def counts_without(self, masked: NodeSets) -> Array:
         """The counts with every copy of these training hyperedges removed."""
-        pairs, removed = self._count(np.unique(find(self.keys, masked.keys())))
-        counts = self.counts.copy()
-        counts[:, np.searchsorted(self._pairs, pairs)] -= removed
+        chosen = np.unique(find(self.keys, masked.keys()))
+        return self.counts - self.weighted(
+            chosen, np.stack([np.ones_like(chosen), self.copies[chosen]])
+        )
+
+    def weighted(self, chosen: Array, weights: Array) -> Array:
+        """[2, Z] the counts of the `chosen` hyperedges alone, by two positive `weights` of each."""
+        pairs, found = _count(self.hyperedges.take(chosen), weights, self.nodes)
+        counts = np.zeros_like(self.counts)
+        counts[:, np.searchsorted(self._pairs, pairs)] = found
         return counts
 
     def degrees(self, counts: Array) -> Array:
@@ -38,12 +49,24 @@ class TrainingGraph:
         degrees[2] = np.bincount(self.first, (counts[0] > 0) & ~self.is_diagonal, self.nodes)
         return np.log1p(degrees.T)
 
-    def evidence(self, counts: Array, candidates: NodeSets) -> Array:
-        """[M, EVIDENCE_WIDTH] statistics of each member's counts with the other members."""
+    @cached_property
+    def without_each_member(self) -> tuple[Array, Array]:
+        """The sorted keys of the hyperedges less one member, and the hyperedge of each."""
+        owners = self.hyperedges.owners
+        keys = self.keys[owners] - splitmix64(self.hyperedges.members)
+        return keys[order := keys.argsort()], owners[order]
+
+    def counts_at(self, counts: Array, first: Array, second: Array) -> Array:
+        """-> [2, pairs]"""
+        index = find(self._pairs, first * self.nodes + second)
+        return counts[:, index] * (index >= 0)
+
+    def evidence(self, counts: Array, candidates: NodeSets, own: Array | None = None) -> Array:
+        """[M, EVIDENCE_WIDTH] statistics of each member's counts with the other members, less the
+        candidate's `own` part [2, M] in them."""
         partners = candidates.partners()
-        pairs = candidates.members[partners.owners] * self.nodes + partners.members
-        index = find(self._pairs, pairs)
-        logs = np.log1p(counts[:, index] * (index >= 0))
+        found = self.counts_at(counts, candidates.members[partners.owners], partners.members)
+        logs = np.log1p(found if own is None else found - own[:, partners.owners])
         columns = [
             summarise(values)
             for values in (*logs, (logs[0] > 0).astype(np.float32))
@@ -56,12 +79,8 @@ class TrainingGraph:
         sizes = candidates.sizes[candidates.owners]
         return np.column_stack([*columns, np.log(sizes), 2 / sizes]).astype(np.float32)
 
-    def _count(self, chosen: Array) -> tuple[Array, Array]:
-        """The sorted pairs of these hyperedges, each as one number, and their counts."""
-        sets = self.hyperedges.take(chosen)
-        distinct, copied = (
-            count_pairs(sets, weights, self.nodes).tocoo()
-            for weights in (np.ones(len(sets)), self.copies[chosen])
-        )
-        pairs = distinct.row.astype(np.int64) * self.nodes + distinct.col
-        return pairs, np.stack([distinct.data, copied.data])
+
+def _count(sets: NodeSets, weights: Array, nodes: int) -> tuple[Array, Array]:
+    """The sorted pairs of these hyperedges, each as one number, and their two weighted counts."""
+    first, second = (count_pairs(sets, each, nodes).tocoo() for each in weights)
+    return first.row.astype(np.int64) * nodes + first.col, np.stack([first.data, second.data])

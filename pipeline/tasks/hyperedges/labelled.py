@@ -1,23 +1,29 @@
-"""Reads a user's true hyperedges for `hot evaluate`, and samples their negatives."""
+"""Reads a user's hyperedges as training did. For `hot evaluate`, it samples their negatives."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
 
 from pipeline.tasks.hyperedges.candidates import NodeLookup
 from pipeline.tasks.hyperedges.stored import StoredGraph
 from preprocess.common.errors import UserError
+from preprocess.common.storage import Location
 from preprocess.settings import SPLITS, DataSettings
 from preprocess.shards.format import RowNote
 from preprocess.sources import ALL_ROWS_SCORED, Converted
 from preprocess.sources.hypergraphs.held_out import HeldOut, first_occurrences
 from preprocess.sources.hypergraphs.listing import Listing
+from preprocess.sources.hypergraphs.names import column_name
 from preprocess.sources.hypergraphs.negatives import NegativeSampler
 from preprocess.sources.hypergraphs.pairs import count_pairs
 from preprocess.sources.hypergraphs.source import HypergraphSource, numbered_rows
 from preprocess.sources.hypergraphs.splits import given_splits
+from preprocess.tables.csv_table import as_text
 
 
 def source_like_training(path: str, trained: dict[str, Any]) -> HypergraphSource:
@@ -27,6 +33,32 @@ def source_like_training(path: str, trained: dict[str, Any]) -> HypergraphSource
         return source
     timeless = source.without_times()
     return timeless if timeless.checksums()[0] == trained["content"] else source
+
+
+def listing_like_training(graph: str | Mapping[str, Any], spec: dict[str, Any]) -> Listing:
+    """Reads a path as training read its own, or the DataFrames `hyperedges` and `nodes`."""
+    settings = {"typed": bool(spec["roles"])} | spec["data"]["settings"]
+    if isinstance(graph, str):
+        if not ((place := Location.of(graph)).is_file() or place.is_folder()):
+            raise UserError(f"the hypergraph {graph} does not exist")
+        return HypergraphSource(DataSettings(source="hypergraph", path=graph, **settings)).listing
+    if {*graph} - {"nodes"} != {"hyperedges"}:
+        raise UserError("a hypergraph is the table `hyperedges`, with or without `nodes`")
+    with TemporaryDirectory(prefix="hot-") as folder:
+        for name, frame in graph.items():
+            cells = frame.astype(object).where(frame.notna(), None)
+            texts = {str(key): [*map(as_text, column)] for key, column in cells.items()}
+            parquet.write_table(pa.table(texts), f"{folder}/{name}.parquet")
+        header = {column_name(str(name)) for name in graph["hyperedges"]}
+        if not {*map(column_name, settings.get("columns") or [])} <= header:
+            del settings["columns"]
+        kept = {key: settings[key] for key in settings.keys() & {"typed", "columns"}}
+        if mark := settings.get("member_separator"):  # Lists from Python do not have it.
+            has_mark = any(
+                mark in str(cell) for cell in graph["hyperedges"].astype(str).to_numpy().flat
+            )
+            kept |= {"member_separator": mark} if has_mark else {}
+        return HypergraphSource(DataSettings(source="hypergraph", path=folder, **kept)).listing
 
 
 def read_labelled(

@@ -1,4 +1,4 @@
-"""The hyperedge prediction model: 1→1 layers on the set of all nodes, then a 1→k layer.
+"""The paper's model of hyperedge prediction: 1→1 layers on the set of all nodes, then a 1→k layer.
 
 Shape letters: N nodes of the set, T candidates, M their members, C channels.
 """
@@ -19,6 +19,7 @@ from pipeline.config.model import ModelSettings
 from pipeline.tasks.hyperedges.batch import CandidateBatch, NodeInput, node_input
 from pipeline.tasks.hyperedges.graph import DEGREES, EVIDENCE_WIDTH
 from pipeline.tasks.hyperedges.stored import GraphSizes, StoredGraph
+from pipeline.tasks.hyperedges.view import GraphView
 from pipeline.tasks.set_layers import build_set_layer, run_set_layers, scoring_mlp
 from preprocess.shards.columns import Array
 
@@ -49,6 +50,10 @@ class HyperedgeModel(nn.Module):
     def input_from(self, counts: Array) -> NodeInput:
         roles = self.stored.arrays["types"] if self._is_ordered else None
         return node_input(self.stored.graph, counts, roles, self.settings)
+
+    @property
+    def view(self) -> GraphView:
+        return self.stored.view
 
     @cached_property
     def whole_input(self) -> NodeInput:

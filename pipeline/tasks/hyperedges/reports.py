@@ -23,7 +23,7 @@ def metrics(outputs: Outputs, score_copies: bool) -> dict[str, float]:
     from sklearn.metrics import average_precision_score, roc_auc_score
 
     found = {}
-    for rows, chosen in [("", _scored(outputs, score_copies)), ("new_", outputs["is_new"] > 0)]:
+    for rows, chosen in [("", scored_rows(outputs, score_copies)), ("new_", outputs["is_new"] > 0)]:
         for scorer, name in [("", "model"), *((f"{name}_", name) for name in BASELINES)]:
             if chosen.any():
                 labels, scores = _flatten(outputs[name][chosen])
@@ -50,7 +50,7 @@ def plot_curves(split: str, outputs: Outputs, score_copies: bool, file: Path) ->
     from matplotlib.figure import Figure
     from sklearn.metrics import precision_recall_curve
 
-    chosen = _scored(outputs, score_copies)
+    chosen = scored_rows(outputs, score_copies)
     figure = Figure(figsize=(5, 4.5), layout="constrained")
     axes = figure.add_subplot(xlabel="recall", ylabel="precision")
     for name in ["model", *BASELINES]:
@@ -61,7 +61,7 @@ def plot_curves(split: str, outputs: Outputs, score_copies: bool, file: Path) ->
     figure.savefig(file, dpi=130)
 
 
-def _scored(outputs: Outputs, score_copies: bool) -> Array:
+def scored_rows(outputs: Outputs, score_copies: bool) -> Array:
     """[R] Whether each row counts."""
     if not (chosen := (outputs["is_new"] > 0) | score_copies).any():
         raise no_new_hyperedge("the split")

@@ -1,6 +1,6 @@
 """Hyperedge prediction: binary classification of true hyperedges against sampled negatives."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,9 +15,14 @@ from hot import Structure
 from pipeline.config.job import Job
 from pipeline.config.model import ModelSettings
 from pipeline.tasks import Columns, Outputs, Prediction, Step, Task, shortest_float
-from pipeline.tasks.hyperedges import reports
+from pipeline.tasks.hyperedges import completion, reports
 from pipeline.tasks.hyperedges.batch import CandidateBatch
 from pipeline.tasks.hyperedges.candidates import NodeLookup
+from pipeline.tasks.hyperedges.labelled import (
+    listing_like_training,
+    read_labelled,
+    source_like_training,
+)
 from pipeline.tasks.hyperedges.model import HyperedgeModel
 from pipeline.tasks.hyperedges.stored import GraphSizes
 from preprocess.common.errors import UserError
@@ -25,19 +30,29 @@ from preprocess.shards.columns import Array, column_matrix
 from preprocess.shards.format import NODES, ShardManifest
 from preprocess.sources import Converted, Source
 from preprocess.sources.hypergraphs.held_out import CANDIDATES, MATCHED, stored_negatives
+from preprocess.sources.hypergraphs.listing import Listing
 from preprocess.sources.hypergraphs.negatives import NEGATIVES, NegativeSampler, with_negatives
 from preprocess.sources.hypergraphs.node_sets import NodeSets
 from preprocess.sources.hypergraphs.pairs import BASELINES
 
 
-class HyperedgePrediction(Task[CandidateBatch]):
+class HyperedgePrediction(Task[Any]):
     selection_metric = "aupr"
     lower_is_better = False
     row_name = "hyperedges"
     requirements = ("scipy",)
-    logit_outputs = ("model",)
+    takes_graph = True
+    logit_outputs: Sequence[str] = ("model",)
     data_buffers = ("stored.",)
     data_keys = ("names", "aliases")
+
+    def __new__(cls, spec: dict[str, Any] | None = None) -> Any:
+        """This class trains the paper's model, and a subclass the incidence model."""
+        if cls is HyperedgePrediction and spec and spec["architecture"].get("kind") == "incidence":
+            from pipeline.tasks.hyperedges.incidence_task import IncidencePrediction
+
+            return super().__new__(IncidencePrediction)
+        return super().__new__(cls)
 
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
@@ -54,6 +69,8 @@ class HyperedgePrediction(Task[CandidateBatch]):
             "architecture": job.model.model_dump(),
             "score_copies": job.train.score_copies,
             "match_negatives": not job.train.score_copies,  # The paper does not.
+            "valid_rows": manifest.rows["valid"],
+            "timed_rows": manifest.rows["train"] * manifest.description.get("timed", False),
             "has_unseen_nodes": manifest.description.get("matched_negatives", False),
             "data": {
                 key: manifest.description[key] for key in ("content", "node_table", "settings")
@@ -67,41 +84,43 @@ class HyperedgePrediction(Task[CandidateBatch]):
             },
         }
 
-    def build_model(self) -> HyperedgeModel:
-        spec = self.spec
-        sizes = GraphSizes(
-            **spec["sizes"],
-            types=len(spec["types"]),
-            is_ordered=self.is_ordered,
-            features=len(spec["features"]),
-        )
-        return HyperedgeModel(self.config, sizes)
+    @property
+    def _sizes(self) -> GraphSizes:
+        counts = {key: len(self.spec[key]) for key in ("types", "features")}
+        return GraphSizes(**self.spec["sizes"], **counts, is_ordered=self.is_ordered)
 
-    def start(self, model: HyperedgeModel, read: Callable[[str], pa.Table]) -> None:
+    def build_model(self) -> Any:
+        return HyperedgeModel(self.config, self._sizes)
+
+    def start(self, model: Any, read: Callable[[str], pa.Table]) -> None:
         nodes = read(NODES)
         aliases = nodes["alias"].to_pylist()
         self.spec |= {"names": nodes["name"].to_pylist(), "aliases": aliases * any(aliases)}
-        model.stored.fill(nodes, NodeSets.from_column(read("train")["members"]))
+        model.stored.fill(nodes, read("train"))
         if self.match_negatives:  # Refuses shards that lack them before training starts.
             self._negatives_prefix(read("valid"), model)
 
-    def collate(
-        self, rows: pa.Table, model: HyperedgeModel, bucketed: bool = False
-    ) -> CandidateBatch:
+    def collate(self, rows: pa.Table, model: Any, bucketed: bool = False) -> Any:
         """For validation and test rows, which store their negatives."""
-        positives, stored = NodeSets.from_column(rows["members"]), {}
-        if len(rows) and "negatives" not in rows.column_names:
-            raise UserError("only the splits valid and test hold negatives to evaluate against")
-        if "negatives" in rows.column_names:
-            prefix = self._negatives_prefix(rows, model)
-            positives = with_negatives(positives, stored_negatives(rows, prefix), self.is_ordered)
-            stored = {name: column_matrix(rows[prefix + name]) for name in BASELINES}
-            stored |= {name: rows[name].to_numpy() for name in ("row", "is_new")}
-            true = NodeSets.from_column(rows["members"])
-            stored |= {"members": true.members, "size": true.sizes}
-        return replace(self._batches(model, [positives])[0], stored=stored)
+        candidates, stored = NodeSets.from_column(rows["members"]), Outputs()
+        if len(rows) or "negatives" in rows.column_names:
+            negatives, stored = self._stored_negatives(rows, model)
+            candidates = with_negatives(candidates, negatives, self.is_ordered)
+        return replace(self._batches(model, [candidates])[0], stored=stored)
 
-    def _negatives_prefix(self, rows: pa.Table, model: HyperedgeModel) -> str:
+    def _stored_negatives(self, rows: pa.Table, model: Any) -> tuple[NodeSets, Outputs]:
+        """Also gives the columns that the metrics need."""
+        if "negatives" not in rows.column_names:
+            raise UserError("only the splits valid and test hold negatives to evaluate against")
+        prefix, true = self._negatives_prefix(rows, model), NodeSets.from_column(rows["members"])
+        stored = {name: column_matrix(rows[prefix + name]) for name in BASELINES}
+        stored |= {name: rows[name].to_numpy() for name in ("row", "is_new")}
+        return stored_negatives(rows, prefix), stored | {
+            "members": true.members,
+            "size": true.sizes,
+        }
+
+    def _negatives_prefix(self, rows: pa.Table, model: Any) -> str:
         """Chooses between the paper's negatives and the matched ones."""
         if not self.match_negatives or model.stored.is_trained.all():
             return ""
@@ -113,9 +132,7 @@ class HyperedgePrediction(Task[CandidateBatch]):
             )
         return MATCHED
 
-    def collate_step(
-        self, parts: list[pa.Table], model: HyperedgeModel, step: Step
-    ) -> list[CandidateBatch]:
+    def collate_step(self, parts: list[pa.Table], model: Any, step: Step) -> list[Any]:
         stored, graph, known = model.stored, model.stored.graph, model.stored.known_nodes
         counts = None
         if self.config.hyperedges.hide_batch:
@@ -133,13 +150,13 @@ class HyperedgePrediction(Task[CandidateBatch]):
             candidates.append(with_negatives(positives, negatives, self.is_ordered))
         return self._batches(model, candidates, counts)
 
-    def loss(self, output: Tensor, batch: CandidateBatch) -> Tensor:
+    def loss(self, output: Tensor, batch: Any) -> Tensor:
         """Binary cross-entropy, in which a row's positive weighs as much as all its negatives."""
         logits, errors = output.view(-1, CANDIDATES, 2).unbind(2)
         total = NEGATIVES * F.softplus(-logits[:, 0]).sum() + F.softplus(logits[:, 1:]).sum()
         return (total + self.config.hyperedges.reconstruction * errors.sum()) / CANDIDATES
 
-    def outputs(self, output: Tensor, batch: CandidateBatch) -> Outputs:
+    def outputs(self, output: Tensor, batch: Any) -> Outputs:
         return {"model": output[:, 0].view(-1, CANDIDATES).cpu().numpy(), **batch.stored}
 
     def metrics(self, outputs: Outputs) -> dict[str, float]:
@@ -165,40 +182,60 @@ class HyperedgePrediction(Task[CandidateBatch]):
     def output_columns(self) -> dict[str, type]:
         return {"prediction": float, "error": str}
 
-    def predictor(self, model: HyperedgeModel) -> Prediction:
+    def logits(self, model: Any, sets: NodeSets, added: Array | None = None) -> Tensor:
+        """[sets] Of being a hyperedge or, with the place of an `added` member, its completion."""
+        return model(self._batches(model, [sets if self.is_ordered else sets.sorted()])[0])[:, 0]
+
+    def completion_chances(self, logits: Tensor) -> Tensor:
+        """[queries, nodes], with -inf for no node"""
+        return logits.sigmoid()
+
+    def completer(self, members: Sequence[Any], count: int) -> tuple[Prediction, dict[str, type]]:
+        return completion.completion(members, count), completion.COLUMNS
+
+    def read_graph(self, graph: str | Mapping[str, Any]) -> Listing:
+        return listing_like_training(graph, self.spec)
+
+    def on_graph(self, model: Any, graph: Any, warn: Callable[[str], None]) -> tuple[Self, Any]:
+        raise UserError(
+            f"a model with model.kind={self.config.kind} is tied to its training hypergraph; "
+            "train one with model.kind=incidence, as the job hypergraph does"
+        )
+
+    def predictor(self, model: Any) -> Prediction:
         lookup = NodeLookup(self.spec, model.stored.node_types)
 
         @torch.inference_mode()
         def predict(columns: Columns) -> Columns:
             candidates, errors = lookup.read(columns)
-            logits = model(self._batches(model, [candidates])[0])[:, 0]
-            scores = map(shortest_float, logits.sigmoid().numpy())
+            scores = map(shortest_float, self.logits(model, candidates).sigmoid().numpy())
             return {"prediction": [None if e else next(scores) for e in errors], "error": errors}
 
         return Prediction(lookup.columns_in, predict)
 
+    def _node_vectors(self, model: Any) -> Tensor:
+        empty = np.zeros(0, np.int64)
+        return model.encode(self._batches(model, [NodeSets(empty, empty)])[0])[1]
+
     @torch.inference_mode()
-    def embeddings(self, model: HyperedgeModel) -> Columns:
-        spec, empty = self.spec, np.zeros(0, np.int64)
-        _, vectors = model.encode(self._batches(model, [NodeSets(empty, empty)])[0])
+    def embeddings(self, model: Any) -> Columns:
+        spec, vectors = self.spec, self._node_vectors(model)
         columns = {"node": spec["names"]}
         if any(spec["types"]):
             columns["type"] = [spec["types"][number] for number in model.stored.node_types]
         channels = vectors[model.stored.places].T.numpy()
         return columns | {f"embedding_{i}": list(values) for i, values in enumerate(channels)}
 
-    def labelled_rows(self, path: str, split: str, model: HyperedgeModel) -> Iterator[Converted]:
-        from pipeline.tasks.hyperedges.labelled import read_labelled
-
+    def labelled_rows(self, path: str, split: str, model: Any) -> Iterator[Converted]:
         return read_labelled(path, split, self.spec, model.stored)
 
     def labelled_rows_like(
         self,
         path: str,
         split: str,
-        model: HyperedgeModel,
+        model: Any,
         leader: Self,
-        leader_model: HyperedgeModel,
+        leader_model: Any,
     ) -> Iterator[Converted]:
         """This model's own rows, with the leader's negatives in this model's numbering."""
         own = {node: number for number, node in enumerate(self._nodes(model))}
@@ -209,21 +246,24 @@ class HyperedgePrediction(Task[CandidateBatch]):
         for mine, other in zip(self.labelled_rows(path, split, model), led, strict=True):
             rows = mine.table
             if len(rows) and len(rows) == len(other.table):
-                source = leader._negatives_prefix(other.table, leader_model) + "negatives"
-                target = self._negatives_prefix(rows, model) + "negatives"
-                drawn = NodeSets.from_column(other.table[source])
-                negatives = NodeSets(renumbered[drawn.members], drawn.sizes).to_column()
-                rows = rows.drop_columns(target).append_column(target, negatives)
+                rows = self._following(rows, model, other.table, leader, leader_model, renumbered)
             yield Converted(rows, mine.rejected, mine.excused, mine.remark)
 
-    def _nodes(self, model: HyperedgeModel) -> list[tuple[str, str]]:
+    def _following(
+        self, rows: pa.Table, model: Any, led: pa.Table, leader: Any, leader_model: Any, own: Array
+    ) -> pa.Table:
+        """`own` is this model's number for each of the leader's nodes."""
+        drawn = NodeSets.from_column(led[leader._negatives_prefix(led, leader_model) + "negatives"])
+        target = self._negatives_prefix(rows, model) + "negatives"
+        negatives = NodeSets(own[drawn.members], drawn.sizes).to_column()
+        return rows.drop_columns(target).append_column(target, negatives)
+
+    def _nodes(self, model: Any) -> list[tuple[str, str]]:
         """The type and the name of each node."""
         types = [self.spec["types"][number] for number in model.stored.node_types]
         return [*zip(types, self.spec["names"], strict=True)]
 
     def training_source(self, path: str) -> Source:
-        from pipeline.tasks.hyperedges.labelled import source_like_training
-
         return source_like_training(path, self.spec["data"])
 
     def adapt_rows(self, rows: pa.Table, manifest: ShardManifest) -> Converted:
@@ -232,7 +272,7 @@ class HyperedgePrediction(Task[CandidateBatch]):
         return Converted(rows, [], [])
 
     def _batches(
-        self, model: HyperedgeModel, parts: list[NodeSets], masked: Array | None = None
+        self, model: Any, parts: list[NodeSets], masked: Array | None = None
     ) -> list[CandidateBatch]:
         """`masked`: pair counts to use in place of the whole training split's."""
         graph, arrays, settings = model.stored.graph, model.stored.arrays, self.config.hyperedges

@@ -27,6 +27,8 @@ from preprocess.sources.graphs.sheets import GRAPH_ID, NODE_ID
 from preprocess.tables.numbers import Column, join_columns
 
 ENTRIES_PER_BATCH = 2**14
+ASKED_COLUMNS = ("asked", "rows", "first_copies", "targets")
+KNOWN_COLUMNS = ("known", "known_targets")
 COLUMN_OF_KIND = {"number": "numbers", "category": "categories"}
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from preprocess.common.errors import UserError
 from preprocess.shards.columns import Array, positions_in_runs
-from preprocess.sources.hypergraphs.node_sets import NodeSets, find, seeded, splitmix64
+from preprocess.sources.hypergraphs.node_sets import NodeSets, below, find, seeded, splitmix64
 
 NEGATIVES = 5  # for each positive
 ONE_MEMBER_FRACTION = 0.9  # The other negatives have all their members replaced.
@@ -33,14 +33,21 @@ class NegativeSampler:
         is_unknown = np.arange(len(self.types)) >= known_nodes
         return replace(self, pools=3 * self.types + np.where(is_unknown, 2, is_trained))
 
-    def draw(self, positives: NodeSets, numbers: Array, seed: int) -> NodeSets:
-        """Draws `NEGATIVES` per positive. They depend only on it, its number and the seed.
+    def draw(
+        self,
+        positives: NodeSets,
+        numbers: Array,
+        seed: int,
+        each: int = NEGATIVES,
+        one_member_fraction: float = ONE_MEMBER_FRACTION,
+    ) -> NodeSets:
+        """Draws `each` per positive. They depend only on it, its number and the seed.
 
         A draw that is forbidden, or names a node twice, is redrawn.
         """
-        negatives = positives.take(np.arange(len(positives)).repeat(NEGATIVES))
+        negatives = positives.take(np.arange(len(positives)).repeat(each))
         streams = seeded(numbers, seed)
-        streams = (streams[:, None] + np.arange(NEGATIVES, dtype=np.uint64)).ravel()
+        streams = (streams[:, None] + np.arange(each, dtype=np.uint64)).ravel()
         pending, failed = np.arange(len(negatives)), 0
         for attempt in count():
             if not len(pending):
@@ -49,7 +56,9 @@ class NegativeSampler:
             # Small pools may hold no negative, as when one hyperedge has all the unseen nodes.
             is_matched = self.pools is not None and attempt < _MATCHED_ATTEMPTS
             pools = self._by_pool if is_matched else self._by_type
-            drawn = _replace_members(negatives.take(pending), streams[pending], *pools)
+            drawn = _replace_members(
+                negatives.take(pending), streams[pending], one_member_fraction, *pools
+            )
             is_good = (find(self.forbidden, drawn.keys()) < 0) & ~drawn.repeats_a_node()
             accepted = drawn.members[is_good[drawn.owners]]
             negatives.members[negatives.positions(pending[is_good])] = accepted
@@ -62,6 +71,28 @@ class NegativeSampler:
                     f"all or nearly all such sets of the {len(self.types)} nodes are hyperedges"
                 )
         return negatives
+
+    def draw_whole(self, positives: NodeSets, numbers: Array, seed: int, each: int) -> NodeSets:
+        """Negatives with all members replaced, or the positive itself where none is found. Only a
+        repeated node is redrawn, since a large set would hardly ever come out without one."""
+        sets = positives.take(np.arange(len(positives)).repeat(each))
+        streams = (seeded(numbers, seed)[:, None] + np.arange(each, dtype=np.uint64)).ravel()
+        draws = splitmix64(streams)[sets.owners] + positions_in_runs(sets.sizes).astype(np.uint64)
+        pools = self._by_type if self.pools is None else self._by_pool
+        members, pending = sets.members.copy(), np.arange(len(draws))
+        for _ in range(_MATCHED_ATTEMPTS):
+            if not len(pending):
+                break
+            draws[pending] = splitmix64(draws[pending])
+            members[pending] = _from_pool(sets.members[pending], draws[pending], *pools)
+            is_faulty = (find(self.forbidden, NodeSets(members, sets.sizes).keys()) >= 0)[
+                sets.owners
+            ]
+            is_first = np.zeros(len(members), bool)
+            is_first[np.unique(sets.owners << 32 | members, return_index=True)[1]] = True
+            pending = np.flatnonzero(is_faulty | ~is_first)
+        has_failed = np.isin(sets.owners, sets.owners[pending])
+        return NodeSets(np.where(has_failed, sets.members, members), sets.sizes)
 
     @cached_property
     def _by_type(self) -> tuple[NodeSets, Array]:
@@ -77,17 +108,23 @@ def _grouped(pool_of: Array) -> tuple[NodeSets, Array]:
     return NodeSets(pool_of.argsort(kind="stable"), np.bincount(pool_of)), pool_of
 
 
-def _replace_members(sets: NodeSets, streams: Array, pools: NodeSets, pool_of: Array) -> NodeSets:
+def _replace_members(
+    sets: NodeSets, streams: Array, one_member_fraction: float, pools: NodeSets, pool_of: Array
+) -> NodeSets:
     """`streams`: [E] random 64-bit numbers. `pool_of`: [N] each node's index in `pools`."""
     high, low = np.divmod(streams, np.uint64(2**32))
-    replaces_all, chosen = high >= ONE_MEMBER_FRACTION * 2**32, low.astype(np.int64) % sets.sizes
+    replaces_all, chosen = high >= one_member_fraction * 2**32, low.astype(np.int64) % sets.sizes
     indices = positions_in_runs(sets.sizes)
     replaced = np.flatnonzero(replaces_all[sets.owners] | (indices == chosen[sets.owners]))
     draws = splitmix64(streams[sets.owners[replaced]] ^ splitmix64(indices[replaced]))
-    pool, members = pool_of[sets.members[replaced]], sets.members.copy()
-    offsets = (draws >> np.uint64(1)).astype(np.int64) % pools.sizes[pool]
-    members[replaced] = pools.members[pools.starts[pool] + offsets]
+    members = sets.members.copy()
+    members[replaced] = _from_pool(members[replaced], draws, pools, pool_of)
     return NodeSets(members, sets.sizes)
+
+
+def _from_pool(nodes: Array, draws: Array, pools: NodeSets, pool_of: Array) -> Array:
+    pool = pool_of[nodes]
+    return pools.members[pools.starts[pool] + below(draws, pools.sizes[pool])]
 
 
 def with_negatives(positives: NodeSets, negatives: NodeSets, ordered: bool) -> NodeSets:

@@ -29,6 +29,11 @@ def seeded(numbers: Array, seed: int) -> Array:
     return splitmix64(splitmix64(numbers) ^ splitmix64(np.array([seed])))
 
 
+def below(draws: Array, limits: Array | int) -> Array:
+    """Random 64-bit numbers as integers from 0 to below their limits."""
+    return (draws >> np.uint64(1)).astype(np.int64) % limits
+
+
 @dataclass(frozen=True)
 class NodeSets:
     """A list of hyperedges, none of which is empty."""

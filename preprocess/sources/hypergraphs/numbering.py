@@ -22,11 +22,14 @@ from preprocess.sources.hypergraphs.listing import FEATURE, Listing
 from preprocess.sources.hypergraphs.node_sets import MAX_SIZE, NodeSets
 from preprocess.sources.hypergraphs.splits import (
     LATE_DUPLICATE,
+    TIME,
     assign_splits,
     gives_split,
     splits_by_time,
+    time_ranks,
 )
 from preprocess.splits import sample_rows
+from preprocess.tables.csv_table import listed
 
 
 @dataclass(frozen=True)
@@ -37,19 +40,14 @@ class Hypergraph:
     rejected: list[RowNote]
     summary: dict[str, Any]
     is_split_drawn: bool
+    times: Array | None  # ranks of the training rows, if the split is by time
 
 
 def number_nodes(listing: Listing, settings: DataSettings, samples_rows: bool) -> Hypergraph:
     """Without `samples_rows`, `data.max_rows` keeps the first rows of each split."""
     nodes, node_of_member, declared = _identify(listing)
-    every = pd.DataFrame(
-        {"hyperedge": listing.members["hyperedge"].to_numpy(), "id": node_of_member}
-    )
-    members = every.drop_duplicates().sort_values("hyperedge", kind="stable")
-    sizes = np.bincount(members["hyperedge"], minlength=len(listing.hyperedges))
-    faults = _faults(listing, sizes)
+    sets, sizes, faults = _usable_sets(listing, node_of_member)
     usable = np.flatnonzero(faults == "")
-    sets = NodeSets(members["id"].to_numpy(np.int64), sizes).take(usable)
     hyperedges, keys = listing.hyperedges.iloc[usable], sets.keys()
     splits = assign_splits(hyperedges, keys, settings)
     faults[usable[splits == LATE_DUPLICATE]] = LATE_DUPLICATE
@@ -65,12 +63,11 @@ def number_nodes(listing: Listing, settings: DataSettings, samples_rows: bool) -
     number[order] = np.arange(len(order))
     table, about_nodes = _node_table(nodes.iloc[order], len(known), listing.roles)
     rows, sizes_in_train = listing.hyperedges["row"].to_numpy(), train.distinct()[0].sizes
-    pairs = (sizes_in_train**2).sum()
-    limits.require_at_most(limits.MAX_PAIRS, pairs, "pairs of members in the training hyperedges")
+    _require_few_pairs(sizes_in_train)
     counts = {
         "nodes": len(order),
         "repeated_hyperedges": len(keys) - len(np.unique(keys)),
-        "repeated_members": len(every) - len(members),
+        "repeated_members": len(node_of_member) - int(sizes.sum()),
         "single_nodes": int((sizes == 1).sum()),
         "test_only_nodes": len(np.setdiff1d(test.members, (train + valid).members)),
         "test_rows_in_training": int(np.isin(test.keys(), (train + valid).keys()).sum()),
@@ -79,7 +76,7 @@ def number_nodes(listing: Listing, settings: DataSettings, samples_rows: bool) -
     if is_by_time := splits_by_time(hyperedges, settings):
         remarks.append("The split is by time: the hyperedges that first appear last are held out.")
     if features := about_nodes["features"]:
-        remarks.append(f"The nodes' features are {', '.join(features)}.")
+        remarks.append(f"The nodes' features are {listed(features)}.")
     if isolated := len(np.setdiff1d(declared, node_of_member)):
         remarks.append(f"{isolated:,} of the {len(declared):,} declared nodes are in no hyperedge.")
     return Hypergraph(
@@ -89,7 +86,7 @@ def number_nodes(listing: Listing, settings: DataSettings, samples_rows: bool) -
             for split, part in zip(SPLITS, (train, valid, test), strict=True)
         },
         {split: rows[usable[indices]] for split, indices in chosen.items()},
-        [RowNote(row=rows[i], reason=faults[i]) for i in np.flatnonzero(faults != "")],
+        _notes(listing, faults),
         {
             "counts": counts,
             "new_hyperedges": {
@@ -104,7 +101,42 @@ def number_nodes(listing: Listing, settings: DataSettings, samples_rows: bool) -
             **about_nodes,
         },
         not (is_by_time or gives_split(hyperedges, settings)),
+        time_ranks(hyperedges.iloc[chosen["train"]]) if is_by_time else None,
     )
+
+
+def number_all_nodes(listing: Listing) -> tuple[pa.Table, dict[str, Any], pa.Table, list[RowNote]]:
+    """Without a split: the nodes, their types and features, the rows, and those rejected."""
+    nodes, node_of_member, _ = _identify(listing)
+    sets, _, faults = _usable_sets(listing, node_of_member)
+    if not len(sets):
+        raise UserError("the hypergraph has no hyperedge of 2 or more nodes")
+    _require_few_pairs(sets.distinct()[0].sizes)
+    usable = listing.hyperedges[faults == ""]
+    rows = pa.table(
+        {"members": sets.to_column()} | ({TIME: time_ranks(usable)} if TIME in usable else {})
+    )
+    return *_node_table(nodes, len(nodes), listing.roles), rows, _notes(listing, faults)
+
+
+def _usable_sets(listing: Listing, node_of_member: Array) -> tuple[NodeSets, Array, Array]:
+    """Also gives the sizes [E] and the faults [E] of all hyperedges."""
+    every = {"hyperedge": listing.members["hyperedge"].to_numpy(), "id": node_of_member}
+    members = pd.DataFrame(every).drop_duplicates().sort_values("hyperedge", kind="stable")
+    sizes = np.bincount(members["hyperedge"], minlength=len(listing.hyperedges))
+    faults = _faults(listing, sizes)
+    sets = NodeSets(members["id"].to_numpy(np.int64), sizes)
+    return sets.take(np.flatnonzero(faults == "")), sizes, faults
+
+
+def _require_few_pairs(sizes: Array) -> None:
+    what = "pairs of members in the training hyperedges"
+    limits.require_at_most(limits.MAX_PAIRS, (sizes**2).sum(), what)
+
+
+def _notes(listing: Listing, faults: Array) -> list[RowNote]:
+    rows = listing.hyperedges["row"].to_numpy()
+    return [RowNote(row=rows[i], reason=faults[i]) for i in np.flatnonzero(faults != "")]
 
 
 def _identify(listing: Listing) -> tuple[pd.DataFrame, Array, Array]:

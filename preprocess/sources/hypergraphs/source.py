@@ -22,7 +22,7 @@ from preprocess.sources.hypergraphs.negatives import NegativeSampler
 from preprocess.sources.hypergraphs.node_sets import NodeSets
 from preprocess.sources.hypergraphs.numbering import Hypergraph, number_nodes
 from preprocess.sources.hypergraphs.pairs import count_pairs
-from preprocess.sources.hypergraphs.splits import splits_by_time
+from preprocess.sources.hypergraphs.splits import TIME, splits_by_time
 from preprocess.sources.overview import FIRST_ROWS, Column, Overview
 from preprocess.splits import describe_sample
 from preprocess.tables.text import read_bytes
@@ -47,6 +47,7 @@ class HypergraphSource(Source):
             "reader_version": READER_VERSION,
             "settings": self.settings.model_dump(exclude=_LOCATION_KEYS, exclude_defaults=True),
             **({"matched_negatives": True} if self.matches_negatives else {}),
+            **({} if self.hypergraph.times is None else {"timed": True}),
         }
 
     @cached_property
@@ -121,6 +122,8 @@ class HypergraphSource(Source):
         yield NODES, graph.nodes
         for split, sets in graph.sets.items():
             table = numbered_rows(sets, graph.rows[split])
+            if split == "train" and graph.times is not None:
+                table = table.append_column(TIME, pa.array(graph.times))
             table = table.replace_schema_metadata({"split": split})
             yield from self.cut(Split([table]), {split: np.arange(len(sets))})
 

@@ -14,6 +14,7 @@ from preprocess.shards.columns import Array
 from preprocess.splits import assign_fold, require_no_fold
 from preprocess.tables.split_names import standard_split_names
 
+TIME = "time"  # In a shard, this column holds the rank of a training row's time.
 LATE_DUPLICATE = "a copy of an earlier hyperedge, from the time of a later split"
 
 
@@ -83,6 +84,10 @@ def given_splits(hyperedges: pd.DataFrame) -> Array:
     )
     _refuse(hyperedges, splits == "", "split", "train, valid or test")
     return splits
+
+
+def time_ranks(hyperedges: pd.DataFrame) -> Array:
+    return np.unique(_times(hyperedges), return_inverse=True)[1].astype(np.uint32)
 
 
 def _times(hyperedges: pd.DataFrame) -> Array:

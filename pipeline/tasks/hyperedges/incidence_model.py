@@ -1,0 +1,171 @@
+"""The default model of hyperedge prediction, which stacks two learners.
+
+One scores a candidate by its members' evidence alone. The other also compares their vectors from
+the incidence encoder, which helps where there are enough hyperedges to learn those from.
+
+Shape letters: N nodes of the model's set, T candidates, M their members, K learners, C channels.
+"""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hot import IncidenceEncoder, Incidences
+from hot.operators import Dense, ResidualDropout, Rows, sum_rows, take_rows
+from hot.segment import segment_max
+from pipeline.config.model import ModelSettings
+from pipeline.tasks import Batch, Outputs
+from pipeline.tasks.hyperedges.batch import node_input
+from pipeline.tasks.hyperedges.evidence import evidence_width, member_evidence
+from pipeline.tasks.hyperedges.graph import DEGREES
+from pipeline.tasks.hyperedges.model import DEGREE_SCALE, INPUT_STD
+from pipeline.tasks.hyperedges.stored import GraphSizes, StoredGraph
+from pipeline.tasks.hyperedges.vectors import MAX_CHANNELS, FeatureReduction
+from pipeline.tasks.hyperedges.view import GraphView
+from pipeline.tasks.stacking import equal_shares, with_stacked
+from preprocess.shards.columns import Array
+from preprocess.sources.hypergraphs.node_sets import NodeSets
+
+LEARNERS = ["evidence", "encoder"]
+
+
+class Nodes(NamedTuple):
+    incidences: Incidences
+    types: Tensor  # [N]
+    numbers: Tensor  # [N, any] degrees, and the features' vector
+    counts: Tensor  # [Z, 1] of the pairs whose second node was in training
+    pairs: Tensor  # [2, Z] the node, and the other's row of the embeddings
+
+
+class Candidates(NamedTuple):
+    members: Tensor  # [2, M] the node, and the candidate
+    sizes: Tensor  # [T]
+    types: Tensor  # [M]
+    evidence: Tensor  # [M, any]
+    added: Tensor  # [T] the member that is scored as a completion of the others
+
+
+@dataclass(frozen=True)
+class IncidenceBatch(Batch):
+    nodes: Nodes
+    candidates: Candidates
+    table: Tensor  # [rows, any] each row's candidates, with -1 where one is missing
+    stored: Outputs = field(default_factory=dict)  # what the metrics need
+
+
+class NodeEncoder(nn.Module):
+    """A node's input is the embeddings of the nodes that it has met, so a new node has one too."""
+
+    def __init__(self, config: ModelSettings, sizes: GraphSizes, embedded_nodes: int) -> None:
+        super().__init__()
+        self.embeddings = nn.Embedding(embedded_nodes, config.width)
+        self.types = nn.Embedding(sizes.types, config.width)
+        for table in (self.embeddings, self.types):
+            nn.init.normal_(table.weight, std=INPUT_STD)
+        self.numbers = Dense(DEGREES + min(sizes.features, MAX_CHANNELS), config.width)
+        self.input_dropout = nn.Dropout(config.hyperedges.input_dropout)
+        self.encoder = IncidenceEncoder(
+            **config.model_dump(include={"layers", "width", "mlp_width", "dropout"})
+        )
+
+    def forward(self, nodes: Nodes) -> Tensor:
+        """-> [N, C]"""
+        met, counts = Rows(self.embeddings.weight, nodes.pairs[1]), self.input_dropout(nodes.counts)
+        first = sum_rows(met, nodes.pairs[0], len(nodes.types), Rows(counts))
+        first = first + self.types(nodes.types) + self.numbers(self.input_dropout(nodes.numbers))
+        return self.encoder(first, nodes.incidences)
+
+
+class Scorer(nn.Module):
+    def __init__(self, config: ModelSettings, sizes: GraphSizes, compares: bool) -> None:
+        super().__init__()
+        width, self.dropout = config.width, ResidualDropout(config.hyperedges.scoring_dropout)
+        self.evidence = Dense(evidence_width(bool(sizes.features), bool(sizes.timed_rows)), width)
+        self.types = nn.Embedding(sizes.types, width)
+        nn.init.normal_(self.types.weight, std=INPUT_STD)
+        self.compared = Dense(width, 2 * width) if compares else None
+        self.member = nn.Sequential(nn.SiLU(), Dense(width, width), nn.SiLU(), self.dropout)
+        self.whole, self.completion = (
+            nn.Sequential(Dense(parts * width, width), nn.SiLU(), self.dropout, Dense(width, 1))
+            for parts in (2, 3)
+        )
+
+    def forward(self, vectors: Tensor, candidates: Candidates) -> Tensor:
+        """[N, C] -> [T, 2] the logits of being a hyperedge, and of the added member"""
+        (nodes, owners), count = candidates.members, len(candidates.sizes)
+        sizes = candidates.sizes[:, None]
+        members = self.evidence(candidates.evidence, take_rows(self.types.weight, candidates.types))
+        if self.compared:
+            own, shared = take_rows(self.compared(vectors), nodes).chunk(2, 1)
+            others = take_rows(sum_rows(Rows(shared), owners, count), owners) - shared
+            members = torch.addcmul(members + own, shared, others / (sizes - 1)[owners])
+        members = self.member(members)
+        # One wrong member hardly moves the mean of a large hyperedge, so add the maximum.
+        pooled = [
+            sum_rows(Rows(members), owners, count) / sizes,
+            segment_max(members, owners, count),
+        ]
+        added = torch.cat([*pooled, take_rows(members, candidates.added)], 1)
+        return torch.cat([self.whole(torch.cat(pooled, 1)), self.completion(added)], 1)
+
+
+class IncidenceModel(nn.Module):
+    shares: Tensor  # [K]
+
+    def __init__(self, config: ModelSettings, sizes: GraphSizes, embedded_nodes: int) -> None:
+        super().__init__()
+        self.settings, self.stored = config.hyperedges, StoredGraph(sizes)
+        self.reduction = FeatureReduction(sizes.features) if sizes.features else None
+        self.encoder = NodeEncoder(config, sizes, embedded_nodes)
+        self.scorers = nn.ModuleList(Scorer(config, sizes, compares) for compares in (False, True))
+        self.register_buffer("shares", equal_shares(len(LEARNERS)))
+        self.embedding_rows = np.arange(sizes.set_size)  # of each node, or -1 for a new one
+        self._encoded: Tensor | None = None  # shared by one evaluation's batches
+
+    @cached_property
+    def view(self) -> GraphView:
+        """Of the whole hypergraph. It is cached, so load the weights first."""
+        vectors = self.reduction.vectors(self.stored.given_features()) if self.reduction else None
+        return replace(self.stored.view, vectors=vectors)
+
+    @cached_property
+    def whole_input(self) -> Nodes:
+        return self.input_from(self.view)
+
+    def input_from(self, view: GraphView) -> Nodes:
+        counts = node_input(view.graph, view.counts, None, self.settings).values.numpy()
+        rows = self.embedding_rows[view.graph.second]
+        kept = np.flatnonzero((rows >= 0) & (counts > 0))
+        numbers = [torch.from_numpy(view.degrees) / DEGREE_SCALE]
+        return Nodes(
+            view.incidences,
+            torch.from_numpy(view.types),
+            torch.cat(numbers + ([view.vectors.reduced] if view.vectors else []), 1),
+            torch.from_numpy(counts[kept, None]),
+            torch.from_numpy(np.stack([view.graph.first[kept], rows[kept]])),
+        )
+
+    def candidates(self, view: GraphView, sets: NodeSets, added: Array) -> Candidates:
+        """`added` [T] is the place of a member within each set."""
+        sets = NodeSets(self.stored.arrays["places"][sets.members], sets.sizes)
+        arrays = np.stack([sets.members, sets.owners]), sets.sizes, view.types[sets.members]
+        return Candidates(
+            *map(torch.from_numpy, (*arrays, member_evidence(view, sets), sets.starts + added))
+        )
+
+    def train(self, mode: bool = True) -> Self:
+        self._encoded = None
+        return super().train(mode)
+
+    def forward(self, batch: IncidenceBatch) -> Tensor:
+        """[T, 1 + K, 2] the stacked logits, and then each learner's."""
+        vectors = self.encoder(batch.nodes) if self._encoded is None else self._encoded
+        if not (self.training or torch.is_grad_enabled()):
+            self._encoded = vectors
+        with torch.autocast(vectors.device.type, enabled=False):  # In bf16 many scores would tie.
+            each = [scorer(vectors.float(), batch.candidates) for scorer in self.scorers]
+        return with_stacked(torch.stack(each, 1), self.shares)

@@ -1,0 +1,218 @@
+"""Hyperedge prediction with the incidence model: hard negatives, completion, and other hypergraphs.
+
+Shape letters: R rows, T candidates, K learners.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+import torch.nn.functional as F
+from scipy.special import softmax
+from torch import Tensor
+
+from pipeline.tasks import Outputs, Step
+from pipeline.tasks.hyperedges import hard_reports
+from pipeline.tasks.hyperedges.hard_negatives import KINDS
+from pipeline.tasks.hyperedges.incidence_batches import (
+    HELD_OUT,
+    TRAINING,
+    Block,
+    Rivals,
+    side_by_side,
+)
+from pipeline.tasks.hyperedges.incidence_model import LEARNERS, IncidenceBatch, IncidenceModel
+from pipeline.tasks.hyperedges.newer_graph import newer_graph
+from pipeline.tasks.hyperedges.step_targets import StepTargets
+from pipeline.tasks.hyperedges.task import HyperedgePrediction
+from pipeline.tasks.stacking import fit_shares, share_remarks, stacked
+from preprocess.shards.columns import Array, list_column
+from preprocess.sources.hypergraphs.listing import Listing
+from preprocess.sources.hypergraphs.negatives import NEGATIVES, NegativeSampler
+from preprocess.sources.hypergraphs.node_sets import NodeSets
+
+KIND_WEIGHTS = [1, 1, 1.5, 2]  # in the loss, by `KINDS`; the harder ones weigh more
+RIVALS = "rivals"  # a column in which an ensemble's leader gives its own to the other members
+
+
+class IncidencePrediction(HyperedgePrediction):
+    selection_metric = "mean_auc"
+    logit_outputs = ("model", "hard")
+    averaged_outputs = ("completions",)
+
+    def build_model(self) -> IncidenceModel:
+        sizes = replace(
+            self._sizes, held_out=self.spec["valid_rows"], timed_rows=self.spec["timed_rows"]
+        )
+        return IncidenceModel(self.config, sizes, self.spec.get("embedded_nodes", sizes.set_size))
+
+    def start(self, model: IncidenceModel, read: Callable[[str], pa.Table]) -> None:
+        model.stored.hold_out(NodeSets.from_column(read("valid")["members"]))
+        super().start(model, read)  # It caches the buffers.
+        if model.reduction:
+            model.reduction.fit_scales(model.stored.given_features()[: model.stored.known_nodes])
+
+    def collate_step(
+        self, parts: list[pa.Table], model: IncidenceModel, step: Step
+    ) -> list[IncidenceBatch]:
+        targets, known = StepTargets(model.view, step.seed), model.stored.known_nodes
+        view = targets.view(step.all_rows())
+        sampler = NegativeSampler(model.stored.node_types[:known], view.graph.keys)
+        sampler, nodes = (
+            sampler.matched(view.of_nodes.sizes[:known] > 0, known),
+            model.input_from(view),
+        )
+        each = [Rivals.of(model, view, *targets.of(rows), step.seed) for rows in parts]
+        return [r.batch(nodes, r.for_training(sampler, step.seed), view.graph.keys) for r in each]
+
+    def collate(
+        self, rows: pa.Table, model: IncidenceModel, bucketed: bool = False
+    ) -> IncidenceBatch:
+        rivals = self._rivals(rows, model)
+        if not (len(rows) or "negatives" in rows.column_names):
+            return rivals.batch(model.whole_input, [])
+        papers, stored = self._stored_negatives(rows, model)
+        if RIVALS in rows.column_names:
+            others = _cut(NodeSets.from_column(rows[RIVALS]), rivals.positives)
+        else:
+            others = self._others(rivals)
+        batch = rivals.held_out(papers, others)
+        return replace(batch, stored=stored | batch.stored)
+
+    def _rivals(self, rows: pa.Table, model: IncidenceModel) -> Rivals:
+        positives = NodeSets.from_column(rows["members"])
+        return Rivals.of(model, model.view, positives, rows["number"].to_numpy(), self._seed)
+
+    @property
+    def _seed(self) -> int:
+        return int(self.spec["data"]["settings"].get("seed", 0))
+
+    def _others(self, rivals: Rivals) -> Block:
+        """A held-out row's hard negatives and, once training has ended, its completions."""
+        stored, positives = rivals.model.stored, rivals.positives
+        # Validation knows nothing of the test split, not even its nodes.
+        count = (
+            None if positives.members.max(initial=0) >= stored.known_nodes else stored.known_nodes
+        )
+        sampler = NegativeSampler(stored.node_types[:count], stored.seen_keys)
+        sampler = sampler.matched(stored.is_trained[:count], stored.known_nodes)
+        parts = rivals.negatives(sampler, HELD_OUT.negatives, self._seed)
+        if self.spec.get("reports_completion"):
+            parts.append(rivals.completed(rivals.retrieved))
+        return side_by_side(parts)
+
+    def loss(self, output: Tensor, batch: IncidenceBatch) -> Tensor:
+        """Of each learner: for hyperedges against the negatives, and for the completions."""
+        logits, is_kept = output[:, 1:][batch.table].permute(2, 3, 0, 1), batch.table >= 0
+        total = _contrast(logits[:, 0, :, : TRAINING.hard.stop], is_kept[:, TRAINING.hard])
+        ranked = logits[:, 1].masked_fill(~is_kept, -torch.inf)  # [K, R, any]
+        ranked = torch.cat([ranked[..., :1], ranked[..., TRAINING.completions]], 2)
+        return total - ranked.log_softmax(2)[..., 0].sum()
+
+    def outputs(self, output: Tensor, batch: IncidenceBatch) -> Outputs:
+        logits, stop = output[batch.table].cpu().numpy(), HELD_OUT.hard.stop  # [R, any, 1 + K, 2]
+        contrasted = logits[..., 0][:, np.r_[:stop, -NEGATIVES:0]]
+        found = batch.stored | {"learners": contrasted[..., 1:]} | _by_protocol(contrasted[..., 0])
+        if "is_completion" in found:
+            ranked = np.c_[logits[:, :1, 0, 1], logits[:, stop:-NEGATIVES, 0, 1]]
+            is_kept = (
+                batch.table.cpu().numpy()[:, np.r_[0, stop : logits.shape[1] - NEGATIVES]] >= 0
+            )
+            found["completions"] = softmax(np.where(is_kept, ranked, -np.inf).astype(float), 1)
+        return found
+
+    def choose(self, model: IncidenceModel, validation: Outputs, chooses: Array) -> Outputs:
+        each = torch.from_numpy(validation["learners"])  # [R, any, K]
+        is_kept = torch.from_numpy(hard_reports.is_negative(validation, self.score_copies))
+
+        def logits(shares: Tensor) -> Tensor:
+            return stacked(each.flatten(0, 1)[..., None], shares).view(len(each), -1)
+
+        shares = fit_shares(
+            lambda shares: _contrast(logits(shares)[:, : HELD_OUT.hard.stop], is_kept),
+            len(LEARNERS),
+            int(is_kept.any(1).sum()),
+        ).shares
+        model.shares.copy_(shares)
+        return validation | _by_protocol(logits(shares).numpy())
+
+    def metrics(self, outputs: Outputs) -> dict[str, float]:
+        return hard_reports.metrics(outputs, self.score_copies) | super().metrics(outputs)
+
+    def finish(self, model: IncidenceModel, validation: Outputs) -> None:
+        self.spec["reports_completion"] = True  # It would slow every validation.
+        self.spec["shares"] = dict(zip(LEARNERS, model.shares.tolist(), strict=True))
+
+    def write_artifacts(self, split: str, outputs: Outputs, folder: Path) -> list[str]:
+        return super().write_artifacts(split, outputs, folder) + share_remarks(self.spec, split)
+
+    def metric_to_compare(self, other: Self) -> str:
+        shared = super().metric_to_compare(other)
+        is_alike = isinstance(other, IncidencePrediction) and shared == "aupr"
+        # Motifs and cliques come from a model's own training split.
+        return (
+            self.selection_metric
+            if is_alike and self.spec["data"] == other.spec["data"]
+            else shared
+        )
+
+    def logits(self, model: IncidenceModel, sets: NodeSets, added: Array | None = None) -> Tensor:
+        places = np.zeros(len(sets), np.int64) if added is None else added
+        candidates = model.candidates(model.view, sets, places)
+        batch = IncidenceBatch(model.whole_input, candidates, torch.zeros(0), count=0)
+        return model(batch)[:, 0, int(added is not None)]
+
+    def completion_chances(self, logits: Tensor) -> Tensor:
+        return logits.softmax(1)
+
+    def _node_vectors(self, model: IncidenceModel) -> Tensor:
+        return model.encoder(model.whole_input)
+
+    def on_graph(
+        self, model: IncidenceModel, graph: Listing, warn: Callable[[str], None]
+    ) -> tuple[Self, IncidenceModel]:
+        newer = newer_graph(graph, self.spec, model.stored, warn)
+        embedded = {"embedded_nodes": len(model.embedding_rows), "valid_rows": 0}
+        task = type(self)(self.spec | newer.spec | embedded)
+        other = task.build_model().eval()
+        other.stored.fill(newer.nodes, newer.hyperedges)
+        weights = {k: v for k, v in model.state_dict().items() if not k.startswith("stored.")}
+        other.load_state_dict(weights, strict=False)
+        other.embedding_rows = newer.embedding_rows
+        return task, other
+
+    def _following(
+        self, rows: pa.Table, model: Any, led: pa.Table, leader: Any, leader_model: Any, own: Array
+    ) -> pa.Table:
+        rows = super()._following(rows, model, led, leader, leader_model, own)
+        if not isinstance(leader, IncidencePrediction):
+            return rows
+        rivals = leader._rivals(led, leader_model)
+        (others, width), sizes = leader._others(rivals), rivals.positives.sizes
+        column = list_column(sizes * width, pa.array(own[others.members]))
+        members = NodeSets(own[rivals.positives.members], sizes).to_column()
+        rows = rows.drop_columns("members").append_column("members", members)
+        return rows.append_column(RIVALS, column)
+
+
+def _cut(joined: NodeSets, positives: NodeSets) -> Block:
+    """Each row's list holds the same number of sets, of its positive's size."""
+    width = int(joined.sizes[0] // positives.sizes[0])
+    return Block(NodeSets(joined.members, positives.sizes.repeat(width)), width)
+
+
+def _by_protocol(logits: Array) -> Outputs:
+    """[R, any] of the positive, the hard negatives and the paper's"""
+    return {"hard": logits[:, :-NEGATIVES], "model": logits[:, np.r_[0, -NEGATIVES:0]]}
+
+
+def _contrast(logits: Tensor, is_kept: Tensor) -> Tensor:
+    """Binary cross-entropy of [..., R, 1 + negatives], where a positive weighs as much as its
+    negatives together. `is_kept` is [R, negatives]."""
+    terms = F.softplus(-logits[..., :1]) + F.softplus(logits[..., 1:])
+    weights = terms.new_tensor(KIND_WEIGHTS).repeat_interleave(is_kept.shape[1] // len(KINDS))
+    return (terms * is_kept * weights).sum() / weights.sum()
