@@ -67,7 +67,7 @@ def test_other_tasks_refuse_them():
 
 @pytest.mark.parametrize(
     ("setting", "path"),
-    [("seed=0", "C++ kernels"), ("train.precision=bf16", "plain"), ("model.kind=lean", "plain")],
+    [("seed=0", "C++ kernels"), ("train.precision=bf16", "plain"), ("model.kind=lean", "C++")],
 )
 def test_the_summary_names_the_operators(setting, path):
     assert operators_in_use(load_job("molecules", [setting]), torch.device("cpu")).startswith(path)
