@@ -7,7 +7,7 @@ Shape letters: N nodes, E directed edges, S hyperedges, M members of all of them
 C channels.
 """
 
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -78,14 +78,12 @@ class IncidenceLayer(nn.Module):
 class IncidenceEncoder(nn.Module):
     """From nodes [N, C] to nodes [N, C], which are normalised."""
 
-    layer_class: ClassVar[type[IncidenceLayer]] = IncidenceLayer
-
     def __init__(
         self, layers: int, width: int, *, mlp_width: int | None = None, dropout: float = 0.0
     ) -> None:
         super().__init__()
         self.layers = nn.ModuleList(
-            self.layer_class(width, mlp_width or width, dropout) for _ in range(layers)
+            IncidenceLayer(width, mlp_width or width, dropout) for _ in range(layers)
         )
 
     def forward(self, nodes: Tensor, index: Incidences, links: Tensor | None = None) -> Tensor:
