@@ -73,6 +73,8 @@ class Recipe(Settings):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     validate_every: int | None = Field(default=None, ge=1)
     min_validate_every: int = Field(default=1, ge=1)
+    sampling: Literal["auto", "full", "sampled"] = "auto"
+    fanout: int | None = Field(default=None, ge=1, le=4096)  # A task has its own default.
 
     def batch_rows(self, rows: int) -> int:
         """The global batch size for a training split of this many rows."""
@@ -215,6 +217,9 @@ class Job(Workspace):
             raise ValueError("model.init is for molecules")
         if self.task != "molecules" and model.members > 1:
             raise ValueError("model.members is for molecules; for other tasks, use --repeat")
+        asks_for_samples = self.train.sampling == "sampled" or self.train.fanout
+        if asks_for_samples and self.task not in ("graphs", "hyperedges"):
+            raise ValueError("train.sampling and train.fanout are for graphs and hypergraphs")
         if not is_hyperedges and self.train.score_copies:
             raise ValueError("train.score_copies is for the task hyperedges")
         if is_hyperedges and model.hyperedges.hide_batch and self.train.min_batches < 2:

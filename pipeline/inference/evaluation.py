@@ -24,7 +24,7 @@ from pipeline.training.lineage import holds_shards, read_split
 from pipeline.training.scoring import split_metrics
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
-from preprocess.shards.format import NODES, ShardManifest
+from preprocess.shards.format import TABLES, ShardManifest
 from preprocess.sources import Converted
 
 
@@ -129,7 +129,7 @@ def _labelled(
             strict=True,
         )
     manifest = ShardManifest.read(folder)
-    if split == NODES:
-        raise UserError(f"{NODES} is a table beside the splits, and cannot be evaluated")
+    if split in TABLES:
+        raise UserError(f"{split} is a table beside the splits, and cannot be evaluated")
     tables = read_split(folder, split, workspace)
     return ([task.adapt_rows(table, manifest) for task in tasks] for table in tables)

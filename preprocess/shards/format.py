@@ -13,7 +13,8 @@ from preprocess.shards.columns import Array
 
 FORMAT_VERSION = 1
 MANIFEST, RECEIPTS = "manifest.json", "receipts"
-NODES = "nodes"  # Used as a split name for the node table of a single large hypergraph.
+# The tables of a single hypergraph. They are stored as splits are, and are not trained on as rows.
+NODES, HYPEREDGES, INCIDENCES = TABLES = "nodes", "hyperedges", "incidences"
 READING_THREADS = 4
 _Hash = Annotated[str, Field(pattern=r"^\w*$")]  # It names a file or a folder in the cache.
 
@@ -82,7 +83,7 @@ class ShardManifest(BaseModel):
 
     @property
     def rows(self) -> dict[str, int]:
-        splits = dict.fromkeys(shard.split for shard in self.shards if shard.split != NODES)
+        splits = dict.fromkeys(shard.split for shard in self.shards if shard.split not in TABLES)
         return {split: sum(shard.rows for shard in self.shards_of(split)) for split in splits}
 
     @property

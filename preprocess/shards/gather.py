@@ -24,7 +24,7 @@ class Runs:
     length: Array  # [R]
 
 
-class _Buffers:
+class Buffers:
     """An array of items from each batch, all of one type."""
 
     def __init__(self, arrays: list[Array]) -> None:
@@ -59,7 +59,7 @@ class _Buffers:
 
     def __reduce__(self) -> tuple[type, tuple[list[Array]]]:
         """Recomputes the addresses, which differ after unpickling."""
-        return _Buffers, (self._arrays,)
+        return Buffers, (self._arrays,)
 
 
 class Numbers:
@@ -71,7 +71,7 @@ class Numbers:
         flat = [(array.flatten() if self._is_vector else array).to_numpy() for array in arrays]
         self._number = flat[0].dtype
         item = f"V{self._number.itemsize * self._type.list_size}" if self._is_vector else None
-        self._values = _Buffers([numbers.view(item or self._number) for numbers in flat])
+        self._values = Buffers([numbers.view(item or self._number) for numbers in flat])
 
     def take(self, runs: Runs) -> pa.Array:
         numbers = pa.array(self._values.over(runs).view(self._number))
@@ -86,7 +86,7 @@ class Lists:
     def __init__(self, arrays: list[pa.Array]) -> None:
         self._type = arrays[0].type
         self._is_text = pa.types.is_string(self._type)
-        self._offsets = _Buffers([_offsets(array) for array in arrays])
+        self._offsets = Buffers([list_offsets(array) for array in arrays])
         self.items = column_of([_bytes(a) if self._is_text else a.values for a in arrays])
 
     def items_in(self, runs: Runs) -> Runs:
@@ -131,7 +131,7 @@ def _holds_numbers(array: pa.Array) -> bool:
     return is_number and not array.null_count
 
 
-def _offsets(array: pa.Array) -> Array:
+def list_offsets(array: pa.Array) -> Array:
     if not len(array):  # Arrow may leave out the one offset of an empty array.
         return np.zeros(1, np.int32)
     return np.frombuffer(array.buffers()[1], np.int32)[array.offset :][: len(array) + 1]
