@@ -3,10 +3,11 @@
 `reference.incidence_layer` has the formula. Every aggregation is a mean, so a sample of a node's
 hyperedges, or of their members, needs no rescaling.
 
-Shape letters: N nodes, E directed edges, S hyperedges, M members of all of them, L = E + M links,
-C channels.
+Shape letters: N nodes, R receivers, E directed edges, S hyperedges, M members of all of them,
+L links, C channels. The receivers are the first nodes. In a whole graph, R = N and L = E + M.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ class Incidences(NamedTuple):
 
     links: Tensor  # [2, L] the node, and its sender: another node, or N + a hyperedge
     members: Tensor  # [2, M] the node, and the hyperedge
-    degrees: Tensor  # [N, 1] a node's links
+    degrees: Tensor  # [R, 1] a receiver's links
     sizes: Tensor  # [S, 1] of the members listed
     log_sizes: Tensor  # [S, 1] an input, which a sampler takes from the whole hyperedges
 
@@ -36,6 +37,18 @@ class Incidences(NamedTuple):
         degrees = links[0].bincount(minlength=num_nodes)[:, None].float()
         sizes = sizes[:, None].float()
         return cls(links, torch.stack([members, hyperedge]), degrees, sizes, sizes.log())
+
+    @classmethod
+    def of_sample(
+        cls, receivers: int, links: Tensor, members: Tensor, counts: Tensor, sizes: Tensor
+    ) -> "Incidences":
+        """A directed sample: a hyperedge may send to a node that is not among its sampled members.
+
+        `links` [2, L] go to the first `receivers` nodes, and a layer gives only those. `members`
+        [M] lists `counts` [S] of the members of each hyperedge, which has `sizes` [S] in all."""
+        degrees = links[0].bincount(minlength=receivers)[:, None].float()
+        members = torch.stack([members, torch.repeat_interleave(counts)])
+        return cls(links, members, degrees, counts[:, None].float(), sizes[:, None].float().log())
 
     def means(self, nodes: Tensor) -> Tensor:
         """[N, C] -> [S, C] over each hyperedge's members"""
@@ -61,9 +74,11 @@ class IncidenceLayer(nn.Module):
         self.dropout = ResidualDropout(dropout)
 
     def forward(self, nodes: Tensor, index: Incidences, links: Tensor | None = None) -> Tensor:
-        """[N, C], and the links' own features [L, C] -> [N, C]"""
+        """[N, C], and the links' own features [L, C] -> [R, C]"""
         as_receiver, values = at_least_fp32(self.from_nodes(normed := norm(nodes))).chunk(2, 1)
         hyperedges = torch.addcmul(index.means(values), index.log_sizes, self.from_size)
+        if (kept := len(index.degrees)) < len(nodes):
+            nodes, normed, as_receiver = nodes[:kept], normed[:kept], as_receiver[:kept]
         received = self.aggregated(links, as_receiver, torch.cat([values, hyperedges]), index)
         hidden = F.silu(self.mlp_in(torch.cat([normed, received], 1)))
         return self.mlp_out(self.dropout(hidden), nodes)
@@ -71,12 +86,12 @@ class IncidenceLayer(nn.Module):
     def aggregated(
         self, links: Tensor | None, receivers: Tensor, senders: Tensor, index: Incidences
     ) -> Tensor:
-        """[L, C], [N, C], [N + S, C] -> [N, C]"""
+        """[L, C], [R, C], [N + S, C] -> [R, C]"""
         return sum_activated(links, receivers, senders, index.links) / index.degrees.clamp_min(1)
 
 
 class IncidenceEncoder(nn.Module):
-    """From nodes [N, C] to nodes [N, C], which are normalised."""
+    """From nodes [N, C] to the last layer's receivers [R, C], which are normalised."""
 
     def __init__(
         self, layers: int, width: int, *, mlp_width: int | None = None, dropout: float = 0.0
@@ -86,8 +101,16 @@ class IncidenceEncoder(nn.Module):
             IncidenceLayer(width, mlp_width or width, dropout) for _ in range(layers)
         )
 
-    def forward(self, nodes: Tensor, index: Incidences, links: Tensor | None = None) -> Tensor:
-        nodes = at_least_fp32(nodes)
-        for layer in self.layers:
-            nodes = layer(nodes, index, links)
+    def forward(
+        self, nodes: Tensor, index: Incidences | Sequence[Incidences], links: Tensor | None = None
+    ) -> Tensor:
+        """`index` serves every layer, or is a block for each, whose receivers are the nodes of the
+        next. `links` then lists the features of each block's links in turn."""
+        nodes, own = at_least_fp32(nodes), [links] * len(self.layers)
+        if isinstance(index, Incidences):
+            index = [index] * len(self.layers)
+        elif links is not None and index:
+            own = [*links.split([block.links.shape[1] for block in index])]
+        for layer, block, of_links in zip(self.layers, index, own, strict=True):
+            nodes = layer(nodes, block, of_links)
         return norm(nodes)

@@ -56,6 +56,25 @@ def test_the_encoder_and_smoothing_do_not_depend_on_numbering_or_on_another_grap
     assert_close(both.smoothed(x[new.argsort()])[new[:12]], alone.smoothed(x[:12]))
 
 
+def test_blocks_give_their_receivers_what_the_whole_graph_does():
+    torch.manual_seed(0)
+    encoder, x, whole = IncidenceEncoder(2, WIDTH), torch.randn(12, WIDTH), index_of(12, *drawn(3))
+    own, sizes = torch.randn(whole.links.shape[1], WIDTH), whole.sizes[:, 0].long()
+    kept = whole.links[0] < 3
+    last = Incidences.of_sample(3, whole.links[:, kept], whole.members[0], sizes, sizes)
+    found = encoder(x, [whole, last], torch.cat([own, own[kept]]))
+    assert_close(found, encoder(x, whole, own)[:3])
+
+
+def test_a_sample_of_alike_members_stands_for_the_whole_hyperedge():
+    torch.manual_seed(0)
+    layer, x = IncidenceLayer(WIDTH, 7, 0), torch.randn(1, WIDTH).expand(9, -1)
+    torch.nn.init.normal_(layer.from_size)
+    links, members, counts, sizes = map(torch.tensor, ([[0], [3]], [1, 2], [2], [9]))
+    sampled = layer(x[:3], Incidences.of_sample(1, links, members, counts, sizes))
+    assert_close(sampled, layer(x, index_of(9, [], [[*range(9)]]))[:1])
+
+
 def test_smoothing_keeps_a_constant_and_an_isolated_node():
     index, x = index_of(12, *drawn(2)), torch.randn(12, 3)
     assert_close(index.smoothed(torch.ones(12, 1)), torch.ones(12, 1))
