@@ -25,10 +25,9 @@ from pipeline.inference.references import open_model
 from pipeline.tasks import Step
 from pipeline.tasks.hyperedges.evidence import likeness
 from pipeline.tasks.hyperedges.graph import EVIDENCE_WIDTH
-from pipeline.tasks.hyperedges.hard_negatives import hard_negatives
+from pipeline.tasks.hyperedges.hard_negatives import KIND_SHARES, hard_negatives
 from pipeline.tasks.hyperedges.hard_reports import auc_by_kind, is_negative
 from pipeline.tasks.hyperedges.incidence_batches import HELD_OUT, TRAINING
-from pipeline.tasks.hyperedges.incidence_task import KIND_WEIGHTS
 from preprocess.common.storage import Location
 from preprocess.shards.columns import Array, column_matrix
 from preprocess.shards.format import NODES, ShardManifest
@@ -62,7 +61,7 @@ def boosted_trees(shards: Location) -> dict[str, float]:
         (rows,) = loader.rows_at(step)
         (batch,) = task.collate_step([rows], model, Step(step, lambda rows=rows: rows, False))
         table = batch.table[:, : TRAINING.hard.stop].numpy()
-        of_negatives = (table[:, 1:] >= 0) * np.repeat(KIND_WEIGHTS, TRAINING.negatives)
+        of_negatives = (table[:, 1:] >= 0) * np.repeat(KIND_SHARES, TRAINING.negatives)
         inputs.append(tree_inputs(batch, model)[table[table >= 0]])
         labels.append((table >= 0).nonzero()[1] == 0)
         weights.append(np.c_[of_negatives.sum(1), of_negatives][table >= 0])
@@ -120,6 +119,7 @@ def main() -> None:
         for seed in options.seeds:
             with TemporaryDirectory() as work:
                 settings = {"data.path": options.data / case, "workdir": work, "train.threads": 1}
+                settings["executor"] = "local"  # The CPU time is this process's.
                 start = time.process_time()
                 result = pipeline.run("hypergraph", settings | {"seed": seed, "data.seed": seed})
                 line = {k[5:]: v for k, v in result.metrics.items() if k.startswith("test_")}

@@ -111,6 +111,7 @@ def measure(case: str, options: argparse.Namespace, work: str) -> dict[str, Any]
         shards = shards_of(path, work, "graphs", *(f"{k}={v}" for k, v in data.items()))
         for kind in options.kinds:
             settings = {"data.path": str(shards), "workdir": work, "seed": seed, "train.threads": 1}
+            settings["executor"] = "local"  # The CPU time is this process's.
             start = time.process_time()
             metrics = pipeline.run("graphs", settings | {"model.kind": kind}).metrics
             seconds.append(time.process_time() - start)

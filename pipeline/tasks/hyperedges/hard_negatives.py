@@ -19,6 +19,7 @@ from preprocess.sources.hypergraphs.negatives import NegativeSampler
 from preprocess.sources.hypergraphs.node_sets import NodeSets, below, find, seeded, splitmix64
 
 KINDS = ["member", "random", "motif", "clique"]
+KIND_SHARES = np.array([2, 2, 3, 4]) / 11  # in the mix of negatives; the harder ones weigh more
 MAX_GROWN = 32  # A larger hyperedge gets no motif, no clique and no completion.
 _ROUNDS_PER_MEMBER, _PATIENCE = 10, 10
 _CLIQUE_ROUNDS, _CLIQUES_AT_ONCE = 4, 16

@@ -22,6 +22,7 @@ from pipeline.tasks import Batch, Outputs
 from pipeline.tasks.hyperedges.batch import node_input
 from pipeline.tasks.hyperedges.evidence import evidence_width, member_evidence
 from pipeline.tasks.hyperedges.graph import DEGREES
+from pipeline.tasks.hyperedges.hard_negatives import KIND_SHARES, KINDS
 from pipeline.tasks.hyperedges.model import DEGREE_SCALE, INPUT_STD
 from pipeline.tasks.hyperedges.stored import GraphSizes, StoredGraph
 from pipeline.tasks.hyperedges.vectors import MAX_CHANNELS, FeatureReduction
@@ -89,13 +90,15 @@ class Scorer(nn.Module):
         nn.init.normal_(self.types.weight, std=INPUT_STD)
         self.compared = Dense(width, 2 * width) if compares else None
         self.member = nn.Sequential(nn.SiLU(), Dense(width, width), nn.SiLU(), self.dropout)
-        self.whole, self.completion = (
-            nn.Sequential(Dense(parts * width, width), nn.SiLU(), self.dropout, Dense(width, 1))
-            for parts in (2, 3)
-        )
+        self.against_kinds = self._head(2 * width, width, len(KINDS))
+        self.completion = self._head(3 * width, width, 1)
+
+    def _head(self, inputs: int, width: int, outputs: int) -> nn.Module:
+        return nn.Sequential(Dense(inputs, width), nn.SiLU(), self.dropout, Dense(width, outputs))
 
     def forward(self, vectors: Tensor, candidates: Candidates) -> Tensor:
-        """[N, C] -> [T, 2] the logits of being a hyperedge, and of the added member"""
+        """[N, C] -> [T, 2 + kinds] the logits of being a hyperedge and of the added member, and
+        then the log odds of each kind of negative against a hyperedge."""
         (nodes, owners), count = candidates.members, len(candidates.sizes)
         sizes = candidates.sizes[:, None]
         members = self.evidence(candidates.evidence, take_rows(self.types.weight, candidates.types))
@@ -110,7 +113,8 @@ class Scorer(nn.Module):
             segment_max(members, owners, count),
         ]
         added = torch.cat([*pooled, take_rows(members, candidates.added)], 1)
-        return torch.cat([self.whole(torch.cat(pooled, 1)), self.completion(added)], 1)
+        kinds = added.new_tensor(KIND_SHARES).log() - self.against_kinds(torch.cat(pooled, 1))
+        return torch.cat([-kinds.logsumexp(1, keepdim=True), self.completion(added), kinds], 1)
 
 
 class IncidenceModel(nn.Module):
@@ -162,7 +166,7 @@ class IncidenceModel(nn.Module):
         return super().train(mode)
 
     def forward(self, batch: IncidenceBatch) -> Tensor:
-        """[T, 1 + K, 2] the stacked logits, and then each learner's."""
+        """[T, 1 + K, 2 + kinds] the stacked logits, and then each learner's."""
         vectors = self.encoder(batch.nodes) if self._encoded is None else self._encoded
         if not (self.training or torch.is_grad_enabled()):
             self._encoded = vectors

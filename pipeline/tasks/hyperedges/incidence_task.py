@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pipeline.tasks import Outputs, Step
 from pipeline.tasks.hyperedges import hard_reports
-from pipeline.tasks.hyperedges.hard_negatives import KINDS
+from pipeline.tasks.hyperedges.hard_negatives import KIND_SHARES, KINDS
 from pipeline.tasks.hyperedges.incidence_batches import (
     HELD_OUT,
     TRAINING,
@@ -35,7 +35,7 @@ from preprocess.sources.hypergraphs.listing import Listing
 from preprocess.sources.hypergraphs.negatives import NEGATIVES, NegativeSampler
 from preprocess.sources.hypergraphs.node_sets import NodeSets
 
-KIND_WEIGHTS = [1, 1, 1.5, 2]  # in the loss, by `KINDS`; the harder ones weigh more
+KIND_LOSS = 0.3  # its weight. At 1, the first steps learn little else.
 RIVALS = "rivals"  # a column in which an ensemble's leader gives its own to the other members
 
 
@@ -106,15 +106,22 @@ class IncidencePrediction(HyperedgePrediction):
         return side_by_side(parts)
 
     def loss(self, output: Tensor, batch: IncidenceBatch) -> Tensor:
-        """Of each learner: for hyperedges against the negatives, and for the completions."""
-        logits, is_kept = output[:, 1:][batch.table].permute(2, 3, 0, 1), batch.table >= 0
-        total = _contrast(logits[:, 0, :, : TRAINING.hard.stop], is_kept[:, TRAINING.hard])
-        ranked = logits[:, 1].masked_fill(~is_kept, -torch.inf)  # [K, R, any]
+        """Of each learner: for hyperedges against the negatives, for the kind of each negative,
+        and for the completions."""
+        logits, is_kept = output[:, 1:][batch.table].movedim(2, 0), batch.table >= 0
+        is_negative = is_kept[:, TRAINING.hard]
+        kinds = logits[:, :, TRAINING.hard, 2:].log_softmax(3)  # [K, R, negatives, kinds]
+        columns = torch.arange(is_negative.shape[1], device=output.device)
+        total = _contrast(logits[:, :, : TRAINING.hard.stop, 0], is_negative)
+        total -= KIND_LOSS * _weighted(
+            kinds[..., columns, columns // TRAINING.negatives], is_negative
+        )
+        ranked = logits[..., 1].masked_fill(~is_kept, -torch.inf)
         ranked = torch.cat([ranked[..., :1], ranked[..., TRAINING.completions]], 2)
         return total - ranked.log_softmax(2)[..., 0].sum()
 
     def outputs(self, output: Tensor, batch: IncidenceBatch) -> Outputs:
-        logits, stop = output[batch.table].cpu().numpy(), HELD_OUT.hard.stop  # [R, any, 1 + K, 2]
+        logits, stop = output[batch.table].cpu().numpy(), HELD_OUT.hard.stop  # [R, any, 1 + K, any]
         contrasted = logits[..., 0][:, np.r_[:stop, -NEGATIVES:0]]
         found = batch.stored | {"learners": contrasted[..., 1:]} | _by_protocol(contrasted[..., 0])
         if "is_completion" in found:
@@ -212,7 +219,11 @@ def _by_protocol(logits: Array) -> Outputs:
 
 def _contrast(logits: Tensor, is_kept: Tensor) -> Tensor:
     """Binary cross-entropy of [..., R, 1 + negatives], where a positive weighs as much as its
-    negatives together. `is_kept` is [R, negatives]."""
-    terms = F.softplus(-logits[..., :1]) + F.softplus(logits[..., 1:])
-    weights = terms.new_tensor(KIND_WEIGHTS).repeat_interleave(is_kept.shape[1] // len(KINDS))
+    negatives together."""
+    return _weighted(F.softplus(-logits[..., :1]) + F.softplus(logits[..., 1:]), is_kept)
+
+
+def _weighted(terms: Tensor, is_kept: Tensor) -> Tensor:
+    """The sum of [..., R, negatives] by the shares of their kinds. `is_kept` is [R, negatives]."""
+    weights = terms.new_tensor(KIND_SHARES).repeat_interleave(is_kept.shape[1] // len(KINDS))
     return (terms * is_kept * weights).sum() / weights.sum()
