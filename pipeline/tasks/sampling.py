@@ -31,7 +31,7 @@ class Sample(NamedTuple):
         return (self.sizes / self.counts.clip(1)).astype(np.float32)
 
 
-def sampled_places(rows: Array, sizes: Array, cap: int, seed: int) -> tuple[Array, Array]:
+def sampled_places(rows: Array, sizes: Array, cap: Array | int, seed: int) -> tuple[Array, Array]:
     """[I] and [R]: up to `cap` ascending places below each size, and their counts. They are evenly
     spaced from a random start, so each is as likely as any other, and a hub costs only the cap."""
     counts, spans = sizes.clip(max=cap), sizes.clip(1)
@@ -40,7 +40,7 @@ def sampled_places(rows: Array, sizes: Array, cap: int, seed: int) -> tuple[Arra
     return (starts + steps) // counts.repeat(counts), counts
 
 
-def sample(lists: Csr, rows: Array, cap: int, seed: int) -> Sample:
+def sample(lists: Csr, rows: Array, cap: Array | int, seed: int) -> Sample:
     sizes = lists.sizes(rows)
     places, counts = sampled_places(rows, sizes, cap, seed)
     return Sample(lists.items(rows, places, counts), counts, sizes)

@@ -12,7 +12,14 @@ import numpy as np
 
 from preprocess.common.errors import UserError
 from preprocess.shards.columns import Array, positions_in_runs
-from preprocess.sources.hypergraphs.node_sets import NodeSets, below, find, seeded, splitmix64
+from preprocess.sources.hypergraphs.node_sets import (
+    MappedKeys,
+    NodeSets,
+    below,
+    find,
+    seeded,
+    splitmix64,
+)
 
 NEGATIVES = 5  # for each positive
 ONE_MEMBER_FRACTION = 0.9  # The other negatives have all their members replaced.
@@ -23,7 +30,7 @@ _MATCHED_ATTEMPTS = 64  # After so many, any node of the type will do.
 @dataclass(frozen=True)
 class NegativeSampler:
     types: Array  # [N] of every node that may be drawn
-    forbidden: Array  # sorted keys of the hyperedges that must not be drawn
+    forbidden: Array | MappedKeys  # sorted keys of the hyperedges that must not be drawn
     pools: Array | None = None  # [N] If given, a member is replaced by a node of the same pool.
 
     def matched(self, is_trained: Array, known_nodes: int) -> Self:

@@ -5,7 +5,7 @@ Shape letters: E hyperedges, M members of all of them, P pairs of members.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,14 +14,25 @@ from preprocess.shards.columns import Array, list_column, narrow, positions_in_r
 
 MAX_SIZE = 4096  # members of one hyperedge
 MAX_PARTNERS = 64  # Keeps the pairs of a large hyperedge linear in its size.
+_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]  # a shift, and a factor
 
 
 def splitmix64(numbers: Array) -> Array:
     """The output function of SplitMix64: near numbers get unrelated 64-bit values."""
-    mixed = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)]:
-        mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
-    return mixed ^ mixed >> np.uint64(31)
+    mixed = numbers.astype(np.uint64) + _INCREMENT
+    for shift, factor in _ROUNDS:
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    return mixed
+
+
+def unmixed(hashes: Array) -> Array:
+    """The inverse of `splitmix64`."""
+    for shift, factor in reversed(_ROUNDS):
+        hashes = hashes * np.uint64(pow(factor, -1, 2**64))
+        hashes ^= hashes >> np.uint64(shift) ^ hashes >> np.uint64(2 * shift)
+    return hashes - _INCREMENT
 
 
 def seeded(numbers: Array, seed: int) -> Array:
@@ -109,7 +120,15 @@ class NodeSets:
         return np.add.reduceat(values, self.starts) / self.sizes
 
 
-def find(sorted_keys: Array, keys: Array) -> Array:
+class MappedKeys(Protocol):
+    """Sorted keys that are not one array, such as a column of mapped shards."""
+
+    def find(self, values: Array) -> Array: ...
+
+
+def find(sorted_keys: Array | MappedKeys, keys: Array) -> Array:
     """Each key's index in `sorted_keys`, or -1."""
+    if not isinstance(sorted_keys, np.ndarray):
+        return sorted_keys.find(keys.ravel()).reshape(keys.shape)
     indices = np.searchsorted(sorted_keys, keys).clip(max=len(sorted_keys) - 1)
     return np.where(sorted_keys[indices] == keys, indices, -1) if len(sorted_keys) else indices
