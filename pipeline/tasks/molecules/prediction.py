@@ -61,8 +61,10 @@ class MoleculePredictor:
     def embed(self, cells: Columns) -> Columns:
         table, errors = self._read(cells)
         columns: Columns = {name: [None] * len(errors) for name in self.embedding_columns}
+        device = next(self.model.parameters()).device
         for rows in _batches(table):
-            vectors, indices = self.model.embed(self.collate(rows)).numpy(), rows["row"].to_pylist()
+            batch = self.collate(rows).map_tensors(lambda tensor: tensor.to(device))
+            vectors, indices = self.model.embed(batch).cpu().numpy(), rows["row"].to_pylist()
             for column, numbers in zip(columns.values(), vectors.T, strict=True):
                 for index, number in zip(indices, numbers, strict=True):
                     column[index] = shortest_float(number)
