@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pipeline.cli import inference, manifest, models, submit
+from pipeline.cli import inference, manifest, models, remote, submit
 from pipeline.cli.common import (
     AsJson,
     Folds,
@@ -192,8 +192,8 @@ def jobs(job: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = 
     YAML().dump(settings, sys.stdout)
 
 
-app.command()(submit.submit)
-app.command()(manifest.manifest)
+app.command(context_settings=remote.CONTEXT_SETTINGS)(submit.submit)
+app.command(context_settings=remote.CONTEXT_SETTINGS)(manifest.manifest)
 
 
 def main() -> None:

@@ -11,8 +11,6 @@ import typer
 from pipeline.config.job import Job, Workspace
 from pipeline.config.load import load_job, load_workspace
 from pipeline.config.overrides import is_override
-from pipeline.config.payload import Stage
-from pipeline.config.search import trial_settings
 from pipeline.console import Console
 from preprocess.common.errors import UserError
 
@@ -24,6 +22,10 @@ Overrides = Annotated[
 JobName = Annotated[str, typer.Argument(metavar="JOB", help="A shipped job's name or a YAML file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Tune = Annotated[bool, typer.Option("--tune", help="Search, as `hot tune` does.")]
+Predict = Annotated[
+    bool,
+    typer.Option("--predict", help="Score. In place of JOB, give the arguments of `hot predict`."),
+]
 Repeat = Annotated[
     int | None, typer.Option(metavar="N", help="Train N seeds, and register their ensemble.")
 ]
@@ -50,14 +52,6 @@ def job_of(name: str, overrides: list[str] | None, repeat: int | None, folds: in
     options = {"repeat": repeat, "folds": folds}
     given = [f"{key}={value}" for key, value in options.items() if value is not None]
     return load_job(name, [*(overrides or []), *given])
-
-
-def stage_of(job: Job, *, preprocess: bool, tune: bool) -> Stage:
-    if preprocess and tune:
-        raise UserError("give --preprocess or --tune, not both")
-    if tune:
-        trial_settings(job)
-    return "preprocess" if preprocess else "tune" if tune else "run"
 
 
 def split_arguments(arguments: list[str] | None) -> tuple[str | None, Workspace]:

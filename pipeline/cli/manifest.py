@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.common import Folds, JobName, Overrides, Repeat, Tune, job_of, stage_of
+from pipeline.cli.common import Folds, JobName, Overrides, Predict, Repeat, Tune
+from pipeline.cli.remote import remote_job
 
 
 def manifest(
+    context: typer.Context,
     job: JobName,
     overrides: Overrides = None,
     template: Annotated[
@@ -18,15 +20,15 @@ def manifest(
     image: Annotated[str | None, typer.Option(help="Replaces the template's image.")] = None,
     preprocess: Annotated[bool, typer.Option("--preprocess", help="Only preprocess.")] = False,
     tune: Tune = False,
+    predict: Predict = False,
     repeat: Repeat = None,
     folds: Folds = None,
 ) -> None:
     """Print a RayJob for `kubectl apply -f -`."""
-    settings = job_of(job, overrides, repeat, folds)
+    settings, stage = remote_job(context)
     from pipeline.rayjob.render import default_template, render
     from pipeline.rayjob.template import Template
 
-    stage = stage_of(settings, preprocess=preprocess, tune=tune)
     start = (
         Template.read(template, template.name) if template else default_template(settings, stage)
     )

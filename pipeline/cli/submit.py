@@ -9,17 +9,18 @@ from pipeline.cli.common import (
     Folds,
     JobName,
     Overrides,
+    Predict,
     Repeat,
     Tune,
     console,
-    job_of,
     print_report,
-    stage_of,
 )
+from pipeline.cli.remote import remote_job
 from pipeline.config.payload import entrypoint
 
 
 def submit(
+    context: typer.Context,
     job: JobName,
     address: Annotated[
         str, typer.Option(metavar="URL", help="The head's Jobs API, such as http://HEAD:8265.")
@@ -27,6 +28,7 @@ def submit(
     overrides: Overrides = None,
     preprocess: Annotated[bool, typer.Option("--preprocess", help="Only write shards.")] = False,
     tune: Tune = False,
+    predict: Predict = False,
     repeat: Repeat = None,
     folds: Folds = None,
     wait: Annotated[
@@ -35,8 +37,8 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Send a job to a Ray cluster. Its token is read from RAY_AUTH_TOKEN."""
-    settings = job_of(job, overrides, repeat, folds)
-    command = entrypoint(settings, stage_of(settings, preprocess=preprocess, tune=tune))
+    settings, stage = remote_job(context)
+    command = entrypoint(settings, stage)
     from pipeline.cluster.jobs_api import Submission
 
     submission = Submission(address, settings.name)

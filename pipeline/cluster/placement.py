@@ -10,7 +10,7 @@ import ray
 from ray._private.state import state as ray_state  # Ray has no public call for either use.
 
 from pipeline.cluster.connect import Cluster
-from pipeline.config.job import TrainSettings
+from pipeline.config.job import WorkerSettings
 from pipeline.errors import RunError
 from pipeline.training.environment import threads_per_worker, usable_cores
 from preprocess.common.errors import UserError
@@ -57,7 +57,7 @@ class Reservation(ExitStack):
 
 
 def wait_for_resources(
-    settings: TrainSettings,
+    settings: WorkerSettings,
     workers: tuple[int, int],
     gpu: bool,
     say: Callable[[str], None],
@@ -72,7 +72,7 @@ def wait_for_resources(
             waited = time.monotonic() - start
             if waited > settings.resource_wait:
                 raise RunError(
-                    f"the cluster did not grant {wanted} within train.resource_wait="
+                    f"the cluster did not grant {wanted} within {settings.section}.resource_wait="
                     f"{settings.resource_wait:g} seconds; it has {_resources()}"
                 )
             if waited > SETTLE_SECONDS and not announced:
@@ -88,7 +88,7 @@ def wait_for_resources(
 
 
 def place_workers(
-    settings: TrainSettings,
+    settings: WorkerSettings,
     cluster: Cluster,
     earlier: Placement | None,
     say: Callable[[str], None],
@@ -109,7 +109,7 @@ def draining_nodes() -> set[str]:
     return set(ray_state.get_draining_nodes())
 
 
-def _wants_gpu(settings: TrainSettings) -> bool:
+def _wants_gpu(settings: WorkerSettings) -> bool:
     """Asks Ray, not torch: the driver often sits on a node that has no GPU."""
     if settings.gpu != "auto":
         return settings.gpu
@@ -117,13 +117,13 @@ def _wants_gpu(settings: TrainSettings) -> bool:
     return bool(ray.cluster_resources().get("GPU") or reachable.get("GPU"))
 
 
-def _place_locally(settings: TrainSettings, gpu: bool) -> Placement:
+def _place_locally(settings: WorkerSettings, gpu: bool) -> Placement:
     fewest, most = settings.worker_range
     room = int(ray.cluster_resources().get("GPU", 0)) if gpu else usable_cores()
     if gpu and room < fewest:
         raise UserError(
-            f"train.workers={fewest} needs as many GPUs, and this machine has {room}; "
-            "set fewer workers, or train.gpu=false"
+            f"{settings.section}.workers={fewest} needs as many GPUs, and this machine has {room}; "
+            f"set fewer workers, or {settings.section}.gpu=false"
         )
     workers = max(fewest, min(most, room))
     threads = settings.threads or threads_per_worker(workers)

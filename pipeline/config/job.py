@@ -4,7 +4,7 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -90,10 +90,31 @@ class Recipe(Settings):
         return self.steps or max(self.min_steps, self.epochs * self.steps_per_epoch(rows))
 
 
-class TrainSettings(Recipe):
+class WorkerSettings(Settings):
+    """How many workers there are, and what each runs on."""
+
+    section: ClassVar[str]  # that holds these keys, for messages
     workers: Annotated[int | tuple[int, int], count_or_range(1, 4096, "2-8")] = 1
     gpu: Literal["auto"] | bool = "auto"
     threads: int | None = Field(default=None, ge=1, le=1024)
+    resource_wait: float = Field(default=1800, gt=0)
+
+    @property
+    def worker_range(self) -> tuple[int, int]:
+        """The fewest workers to start with, and the most."""
+        return as_range(self.workers)
+
+    @field_validator("gpu", mode="wrap")
+    @classmethod
+    def _check_gpu(cls, value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except ValueError:
+            raise ValueError("should be auto, true or false") from None
+
+
+class TrainSettings(WorkerSettings, Recipe):
+    section: ClassVar[str] = "train"
     compile: bool = False
     cuda_graphs: bool = False
     fused: bool = False
@@ -106,20 +127,6 @@ class TrainSettings(Recipe):
     log_every: int = Field(default=100, ge=1)
     max_restarts: int = Field(default=5, ge=0)
     collective_timeout: int = Field(default=1800, ge=1)
-    resource_wait: float = Field(default=1800, gt=0)
-
-    @property
-    def worker_range(self) -> tuple[int, int]:
-        """The fewest workers to train with, and the most."""
-        return as_range(self.workers)
-
-    @field_validator("gpu", mode="wrap")
-    @classmethod
-    def _check_gpu(cls, value: Any, validate: Any) -> Any:
-        try:
-            return validate(value)
-        except ValueError:
-            raise ValueError("should be auto, true or false") from None
 
 
 class MlflowSettings(Settings):

@@ -6,11 +6,12 @@ import zlib
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
-from pipeline.config.job import Job
+from pipeline.config.job import Job, Workspace
+from pipeline.config.prediction import PredictJob
 from preprocess.common.errors import UserError, without_credentials
 from preprocess.common.release import release, require_release
 
-Stage = Literal["run", "preprocess", "tune"]
+Stage = Literal["run", "preprocess", "tune", "predict"]
 PREFIX = "encoded:"
 MAX_DECODED_BYTES = 2**20
 MAX_ENCODED_BYTES = 120_000  # Linux takes 128 KiB in one argument.
@@ -20,11 +21,21 @@ SCHEMES = ("s3", "gs", "gcs", "abfs", "abfss", "hdfs", "viewfs", "hf", "file")
 JOB_ENVIRONMENT = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}
 
 
-def entrypoint(job: Job, stage: Stage) -> str:
+def uses_registry(job: Job | PredictJob, stage: Stage) -> bool:
+    return job.uses_registry if isinstance(job, PredictJob) else stage != "preprocess"
+
+
+def entrypoint(job: Job | PredictJob, stage: Stage) -> str:
     """The command for the cluster's head. None of its characters means anything to a shell."""
     settings = job.model_dump(exclude_defaults=True)
-    _require_persistent_data(job)
-    if stage != "preprocess":
+    if isinstance(job, PredictJob):
+        _refuse_credentials(settings)  # The next check's messages show the paths.
+        _require_shared_paths(job)
+        # Without `predict.workers` the job takes the whole cluster, so its default is sent too.
+        settings["predict"] = job.predict.model_dump(exclude_unset=True)
+    else:
+        _require_persistent_data(job)
+    if uses_registry(job, stage):
         settings.setdefault("mlflow", {})["tracking_uri"] = _persistent_registry(job)
     _refuse_credentials(settings)
     packed = zlib.compress(json.dumps({"release": release(), "settings": settings}).encode())
@@ -65,14 +76,41 @@ def _require_persistent_data(job: Job) -> None:
                 f"{key}={path} is relative to this machine, and no file is sent along; "
                 "give a URI such as s3://…, or an absolute path on the cluster's head"
             )
-    for key, uri in {"storage": job.storage_uri, **paths}.items():
+    _require_known_schemes({"storage": job.storage_uri, **paths})
+
+
+def _require_shared_paths(job: PredictJob) -> None:
+    """Every worker reads the input and writes the output. Only the head opens the models."""
+    if not job.writes_parts:
+        raise UserError(
+            "on a cluster, -o takes a folder for the parts, such as s3://BUCKET/scores/"
+        )
+    if job.on_ray is False:
+        raise UserError("with --no-ray the cluster's head would score alone; leave it out")
+    for key, path in job.shared_paths.items():
+        if "://" not in path:
+            raise UserError(
+                f"{key} {path} is on this machine, and no file is sent along; give a URI such as "
+                "s3://…, or file:///PATH for a volume that every node mounts"
+            )
+    for model in job.models:
+        if not ("://" in model or model.startswith(("models:", "/"))):
+            raise UserError(
+                f"the model {model} is relative to this machine, and no file is sent along; give "
+                "models:/NAME/VERSION, a URI such as s3://…, or an absolute path on the head"
+            )
+    _require_known_schemes(job.shared_paths | {f"the model {m}": m for m in job.models})
+
+
+def _require_known_schemes(paths: dict[str, str]) -> None:
+    for key, uri in paths.items():
         scheme, is_uri, _ = uri.partition("://")
         if is_uri and scheme not in SCHEMES and not scheme.startswith("fsspec+"):
             known = ", ".join(SCHEMES)
             raise UserError(f"{key} has the unknown scheme {scheme}://; use one of {known}")
 
 
-def _persistent_registry(job: Job) -> str:
+def _persistent_registry(job: Workspace) -> str:
     if not job.tracking_uri.startswith(("http://", "https://", "databricks")):
         raise UserError(
             f"the registry at {without_credentials(job.tracking_uri)} would leave its models on a "
@@ -85,6 +123,9 @@ def _refuse_credentials(value: Any, key: str = "") -> None:
     if isinstance(value, dict):
         for name, item in value.items():
             _refuse_credentials(item, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list):
+        for item in value:
+            _refuse_credentials(item, key)
     elif isinstance(value, str) and without_credentials(value) != value:
         raise UserError(
             f"{key} holds a credential, which the cluster would show in plain text; put it in the "

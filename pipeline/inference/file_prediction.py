@@ -8,7 +8,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from pipeline.console import Console
-from pipeline.inference.predictor import Predictor, built, require_one_embedder
+from pipeline.inference.predictor import (
+    Predictor,
+    built,
+    require_free_columns,
+    require_one_embedder,
+)
 from pipeline.inference.writers import Header, Rows, write_rows
 from pipeline.runs.stored_ensemble import Stored, members_of
 from pipeline.tasks import Columns
@@ -38,25 +43,30 @@ def predict(
             table = stack.enter_context(
                 open_table(path, predictor.columns_in, ragged=True, streams=True)
             )
-            predictor.require_free_columns(table.header, path)
+            require_free_columns(predictor.output_columns, table.header, path)
             _report_layout(path, table, console)
             header = [*((name, str) for name in table.header), *header]
             stack.callback(_say_all, table.remarks, console)
             pieces = _input_rows(table, predictor, score, counts, causes)
         with console.bar("Predicting", None, "row", delay=2) as bar:
             write_rows(header, _counted(pieces, bar.update), output, console.say)
-    if failed := len(causes):
-        if failed == counts["rows"]:
-            raise UserError(f"no row of {path} could be predicted. {causes.commonest()}")
-        hint = "; see the column `error`" if "error" in predictor.output_columns else ""
-        console.say(f"{failed:,} of {counts['rows']:,} rows have no prediction{hint}.")
-    if counts["warned"]:
-        console.say(f"{counts['warned']:,} row(s) have a `warning`.")
-    return {
-        "output": str(output),
-        "rows": {"predicted": counts["rows"] - failed},
-        "rejected": failed,
-    }
+    if (failed := len(causes)) and failed == counts["rows"]:
+        raise UserError(f"no row of {path} could be predicted. {causes.commonest()}")
+    has_errors = "error" in predictor.output_columns
+    summary = summary_of(counts["rows"], failed, counts["warned"], has_errors, console)
+    return {"output": str(output)} | summary
+
+
+def summary_of(
+    rows: int, failed: int, warned: int, has_errors: bool, console: Console
+) -> dict[str, Any]:
+    """Tells the user of the rows that need a look, and gives the report's counts."""
+    if failed:
+        hint = "; see the column `error`" * has_errors
+        console.say(f"{failed:,} of {rows:,} rows have no prediction{hint}.")
+    if warned:
+        console.say(f"{warned:,} row(s) have a `warning`.")
+    return {"rows": {"predicted": rows - failed}, "rejected": failed}
 
 
 def export_embeddings(

@@ -1,10 +1,14 @@
 """Predicts with stored models, for columns of text or for a DataFrame."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from pipeline.config.prediction import PredictJob
+from pipeline.inference.device import move_model
 from pipeline.runs.model_data import with_data
 from pipeline.runs.stored_ensemble import ONE_MEMBER, Stored, members_of, read_stored
 from pipeline.runs.stored_model import StoredModel
@@ -13,6 +17,7 @@ from pipeline.tasks.ensemble import ensemble_prediction, output_columns, require
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
 from preprocess.tables.csv_table import as_text, column_indices
+from preprocess.tables.text import DEFAULTS, reading_with
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,6 +47,19 @@ def require_one_embedder(models: Sequence[StoredModel]) -> None:
         )
 
 
+def require_free_columns(added: Iterable[str], header: list[str], where: object) -> None:
+    if taken := [name for name in added if name in header]:
+        raise UserError(f"{where} already has a column {taken[0]!r}; rename or remove it")
+
+
+def read_graph(job: PredictJob, models: Sequence[Stored]) -> Any:
+    """That of `--graph`, if it is given."""
+    if job.graph is None:
+        return None
+    with reading_with(DEFAULTS):  # The command's options describe INPUT.
+        return members_of(models)[0].task.read_graph(job.graph)
+
+
 def built(
     models: Sequence[StoredModel], graph: Any, warn: Callable[[str], None]
 ) -> list[tuple[Task[Any], Any]]:
@@ -61,12 +79,12 @@ class Predictor:
         smiles: str | None = None,
         complete: int | None = None,
         graph: Any = None,
+        device: str = "cpu",
         warn: Callable[[str], None] = lambda _: None,
     ) -> None:
         models = [*map(with_data, members_of(stored))]
-        self._rebuild = partial(
-            Predictor, *models, embeddings=embeddings, smiles=smiles, complete=complete, graph=graph
-        )
+        options: dict[str, Any] = {"embeddings": embeddings, "smiles": smiles, "device": device}
+        self._rebuild = partial(Predictor, *models, complete=complete, graph=graph, **options)
         self._task, self._smiles = models[0].task, smiles
         if smiles and models[0].task_name != "molecules":
             raise UserError(f"--smiles is for molecules, not for {self._task.row_name}")
@@ -74,6 +92,8 @@ class Predictor:
             require_one_embedder(models)
         (task, model), *others = members = built(models, graph, warn)
         tasks = [task for task, _ in members]
+        for _, each in members:
+            move_model(each, torch.device(device))
         if embeddings:
             prediction, self.output_columns = task.embedder(model)
         elif complete is not None:
@@ -86,7 +106,9 @@ class Predictor:
             prediction, self.output_columns = task.predictor(model), task.output_columns
         self._completing = lru_cache(1)(lambda count: self._rebuild(complete=count))
         self.number_columns = task.number_columns
-        self._columns_in, self.predict_columns, self.predict_file, self.predict_frames = prediction
+        self._columns_in, self.predict_columns = prediction.columns_in, prediction.predict
+        self.predict_file, self.predict_frames = prediction.predict_file, prediction.predict_frames
+        self.group_by, self.answer_root_file = prediction.group_by, prediction.answer_root_file
 
     def __reduce__(self) -> tuple[Any, tuple[()]]:
         return self._rebuild, ()
@@ -95,6 +117,17 @@ class Predictor:
     def open(cls, folder: str) -> "Predictor":
         """For `mlflow.pyfunc`, which runs a model's code in any case."""
         return cls(read_stored(Location.of(folder), trust=True))
+
+    @classmethod
+    def of_job(
+        cls,
+        job: PredictJob,
+        models: Sequence[Stored],
+        warn: Callable[[str], None],
+        device: str = "cpu",
+    ) -> "Predictor":
+        options = job.model_dump(include={"embeddings", "smiles", "complete"})
+        return cls(*models, graph=read_graph(job, models), device=device, warn=warn, **options)
 
     def given(
         self,
@@ -148,7 +181,7 @@ class Predictor:
         inputs = {name: list(map(as_text, cells)) for name, cells in given.items()}
         outputs = self.predict_columns(inputs)
         if not self.predict_file:
-            self.require_free_columns(header, "the DataFrame")
+            require_free_columns(self.output_columns, header, "the DataFrame")
             added = pd.DataFrame(outputs, index=frame.index).astype(numbers)
             return pd.concat([frame, added], axis=1)
         for name in outputs.keys() & inputs.keys():  # An id comes back in the type that it had.
@@ -157,7 +190,3 @@ class Predictor:
         integers = [n for n, kind in self.output_columns.items() if kind is int and n not in inputs]
         nullable = dict.fromkeys(integers if "error" in outputs else [], "Int64")
         return type(frame)(outputs).astype(numbers | nullable)
-
-    def require_free_columns(self, header: list[str], where: object) -> None:
-        if taken := [name for name in self.output_columns if name in header]:
-            raise UserError(f"{where} already has a column {taken[0]!r}; rename or remove it")

@@ -48,9 +48,7 @@ def exact_reference(reference: str, workspace: Workspace) -> str:
         return registry.version_uri(registry.find_version(workspace, reference))
 
 
-def names_a_model(reference: str) -> bool:
-    if reference.startswith("models:"):
-        return True
+def is_model_folder(reference: str) -> bool:
     folder = Location.of(reference)
     return folder.is_folder() and bool(_stored_in(folder) or (folder / "checkpoints").is_folder())
 

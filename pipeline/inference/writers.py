@@ -21,7 +21,7 @@ from preprocess.tables.text import format_of
 
 Rows = Sequence[Sequence[Any]]
 Header = Sequence[tuple[str, type]]
-_ARROW_TYPES = {float: pa.float64(), int: pa.int64(), str: pa.string()}
+ARROW_TYPES = {float: pa.float64(), int: pa.int64(), str: pa.string()}
 _FORMULA = re.compile(r"[=@]|[-+](?![\d.,]*([eE][-+]?\d+)?\s*$)")
 _UNWRITABLE = {".ods", ".sd", ".sdf", ".smi", ".xls", ".xlsm", ".zip"}
 # Each of these formats reads pieces that were compressed apart as one file.
@@ -75,12 +75,15 @@ def _text(
         )
 
 
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Parquet's readers need them, so a name that recurs gets its column's number."""
+    counts = Counter(names)
+    return [n if counts[n] == 1 else f"{n}_{number}" for number, n in enumerate(names, start=1)]
+
+
 def _parquet(header: Header, pieces: Iterator[Rows]) -> Iterator[bytes]:
-    counts = Counter(name for name, _ in header)  # Parquet's readers need distinct names.
-    schema = pa.schema(
-        (name if counts[name] == 1 else f"{name}_{number}", _ARROW_TYPES[kind])
-        for number, (name, kind) in enumerate(header, start=1)
-    )
+    names = distinct_names([name for name, _ in header])
+    schema = pa.schema(zip(names, (ARROW_TYPES[kind] for _, kind in header), strict=True))
     with parquet.ParquetWriter(sink := io.BytesIO(), schema) as writer:
         for rows in filter(None, pieces):
             columns = [pa.array(column) for column in zip(*rows, strict=True)]

@@ -6,10 +6,11 @@ import re
 from math import ceil
 
 from pipeline.config import payload
-from pipeline.config.job import Job
+from pipeline.config.job import Job, WorkerSettings
+from pipeline.config.prediction import PredictJob
 from pipeline.rayjob.access import require_ray_token, set_mlflow_login
 from pipeline.rayjob.kubectl_yaml import write_documents
-from pipeline.rayjob.sizing import size_for_training
+from pipeline.rayjob.sizing import size_for_workers
 from pipeline.rayjob.storage_checks import (
     require_external_registry,
     require_shared_storage,
@@ -22,32 +23,42 @@ MAX_NAME_LENGTH = 47  # The API server takes a longer one, and KubeRay then refu
 MAX_DEADLINE_SECONDS = 2**31 - 1
 
 
-def default_template(job: Job, stage: payload.Stage) -> Template:
+def default_template(job: Job | PredictJob, stage: payload.Stage) -> Template:
     if stage == "preprocess":
         return Template.shipped("preprocess")
-    return Template.shipped("cpu" if job.train.gpu is False else "gpu")
+    return Template.shipped("cpu" if _workers(job).gpu is False else "gpu")
 
 
-def render(job: Job, stage: payload.Stage, template: Template, image: str | None = None) -> str:
+def render(
+    job: Job | PredictJob, stage: payload.Stage, template: Template, image: str | None = None
+) -> str:
     """Fills the template in place, and returns it as YAML."""
     ray_job = template.ray_job
     ray_job["spec"]["entrypoint"] = payload.entrypoint(job, stage)
     require_shared_storage(job, template)
-    if "resource_wait" in job.train.model_fields_set:
+    workers, uses_registry = _workers(job), payload.uses_registry(job, stage)
+    if "resource_wait" in workers.model_fields_set:
         # The entrypoint cannot count this wait: it starts only once the pods run.
-        seconds = min(ceil(job.train.resource_wait), MAX_DEADLINE_SECONDS)
+        seconds = min(ceil(workers.resource_wait), MAX_DEADLINE_SECONDS)
         ray_job["spec"]["preRunningDeadlineSeconds"] = seconds
-    if stage != "preprocess":
+    if uses_registry:
         require_external_registry(job)
-        size_for_training(template, job.train)
+    if stage != "preprocess":
+        size_for_workers(template, workers)
     _give_head_no_cpus(template.cluster["headGroupSpec"])
     _add_environment(template)
-    if job.tracking_uri != job.default_tracking_uri:
+    if stage == "predict" and not uses_registry:
+        set_mlflow_login(template, "")
+    elif job.tracking_uri != job.default_tracking_uri:
         set_mlflow_login(template, tracking_host(job))
     require_ray_token(template)
     _set_images(template, image)
     _set_name(ray_job, job.name, stage)
     return write_documents(template.documents)
+
+
+def _workers(job: Job | PredictJob) -> WorkerSettings:
+    return job.predict if isinstance(job, PredictJob) else job.train
 
 
 def _give_head_no_cpus(head: Tree) -> None:

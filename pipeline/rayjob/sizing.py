@@ -1,10 +1,10 @@
-"""Turns `train.workers` into a number of pods. A worker takes one CPU and, on GPUs, one GPU."""
+"""Turns a number of workers into one of pods. A worker takes one CPU and, on GPUs, one GPU."""
 
 import re
 from fractions import Fraction
 from math import ceil
 
-from pipeline.config.job import TrainSettings
+from pipeline.config.job import WorkerSettings
 from pipeline.rayjob.template import Template, Tree, main_container
 from preprocess.common.errors import UserError
 
@@ -17,12 +17,13 @@ _UNITS = {"m": Fraction(1, 1000), "": Fraction(1)} | {
 _QUANTITY = re.compile(rf"(\d{{1,20}}(?:\.\d{{1,20}})?(?:[eE]\+?\d\d?)?)({'|'.join(_UNITS)})")
 
 
-def size_for_training(template: Template, settings: TrainSettings) -> None:
+def size_for_workers(template: Template, settings: WorkerSettings) -> None:
     group, *others = template.cluster["workerGroupSpecs"]
+    section = settings.section
     if others:
         raise UserError(
             f"{template.name} has {1 + len(others)} worker groups; "
-            "keep the one that train.workers should size"
+            f"keep the one that {section}.workers should size"
         )
     pod = _WorkerPod(group, template.name)
     fewest, most = settings.worker_range
@@ -30,8 +31,8 @@ def size_for_training(template: Template, settings: TrainSettings) -> None:
     if pod.gpus:
         if settings.gpu is False:
             raise UserError(
-                f"train.gpu is false, but the workers of {template.name} would hold GPUs; "
-                "set train.gpu=true, or give a template without"
+                f"{section}.gpu is false, but the workers of {template.name} would hold GPUs; "
+                f"set {section}.gpu=true, or give a template without"
             )
         if pod.cpus < pod.gpus:
             raise UserError(
@@ -43,7 +44,7 @@ def size_for_training(template: Template, settings: TrainSettings) -> None:
         pod.shrink_to(per_pod)
     elif settings.gpu is True:
         raise UserError(
-            f"train.gpu is true, but the workers of {template.name} have no GPU; "
+            f"{section}.gpu is true, but the workers of {template.name} have no GPU; "
             "give their container a limit such as nvidia.com/gpu: 8"
         )
     per_replica = per_pod * group.get("numOfHosts", 1)

@@ -61,6 +61,10 @@ class Prediction(NamedTuple):
     predict_file: Callable[[Path, Callable[[str], None]], Iterator[Columns]] | None = None
     # For an input of several DataFrames. It replaces `columns_in` and `predict`.
     predict_frames: Callable[[Any], Columns] | None = None
+    # An input column, if `predict` needs all the rows that share a cell of it at once.
+    group_by: str | None = None
+    # Like `predict_file` for one ROOT file, but an entry without a prediction gets an `error`.
+    answer_root_file: Callable[[Path], Iterator[Columns]] | None = None
 
 
 @runtime_checkable

@@ -22,8 +22,8 @@ def this_host() -> str:
     return f"the host {socket.gethostname()}"
 
 
-def unshared_storage_error(folder: object) -> UserError:
+def unshared_storage_error(folder: object, key: str = "storage") -> UserError:
     return UserError(
-        f"{this_host()} cannot see {folder}; set storage to a location that all hosts share, "
+        f"{this_host()} cannot see {folder}; set {key} to a location that all hosts share, "
         "such as s3://BUCKET/PREFIX"
     )

@@ -25,10 +25,10 @@ from preprocess.tables.csv_table import (
 from preprocess.tables.text import DEFAULTS, format_of, in_effect, require_size, text_lines
 
 FILE_COLUMN = "file"  # The first column of a folder's table.
-_PARQUET, _WORKBOOKS = {".parquet", ".pq"}, {".xlsx", ".xlsm"}
+PARQUET, _WORKBOOKS = {".parquet", ".pq"}, {".xlsx", ".xlsm"}
 _SDF, _SMI = {".sdf", ".sd"}, {".smi", ".smiles"}
 _UNREAD_WORKBOOKS = {".xls", ".ods", ".numbers"}
-SUFFIXES = {".csv", ".tsv", ".txt"}.union(_PARQUET, _WORKBOOKS, _SDF, _SMI, _UNREAD_WORKBOOKS)
+SUFFIXES = {".csv", ".tsv", ".txt"}.union(PARQUET, _WORKBOOKS, _SDF, _SMI, _UNREAD_WORKBOOKS)
 _NOT_DATA = re.compile(r"(?i)\.|~\$|(readme|licen[cs]e|thumbs|desktop|_success)(\.\w+)?$")
 
 
@@ -58,7 +58,7 @@ def open_table(
 
         with open_workbook(path, required, has_header is not False) as table:
             yield table
-    elif suffix in _PARQUET:
+    elif suffix in PARQUET:
         yield read_rows(path, _parquet_records(path, streams), required)
     elif suffix in _SDF | _SMI:
         from preprocess.tables.sdf import sdf_records, smi_records
@@ -68,6 +68,10 @@ def open_table(
     else:
         with text_lines(path, settings, streams) as lines:
             yield replace(read_csv(path, lines, required, settings), ragged=ragged)
+
+
+def is_data_name(name: str) -> bool:
+    return not _NOT_DATA.match(name)
 
 
 def tables_in(path: Path) -> list[Path]:
@@ -91,13 +95,14 @@ def unread_files_remark(path: Path) -> list[str]:
     return [f"Not read as tables: {', '.join(names[:10])}."] if names else []
 
 
-def _parquet_records(path: Path, streams: bool) -> Iterator[Record]:
-    def texts(column: pa.Array) -> list[str]:
-        try:
-            return [cell or "" for cell in column.cast(pa.string()).to_pylist()]
-        except pa.ArrowException:  # Lists and bytes.
-            return [*map(as_text, column.to_pylist())]
+def column_texts(column: pa.Array) -> list[str]:
+    try:
+        return [cell or "" for cell in column.cast(pa.string()).to_pylist()]
+    except pa.ArrowException:  # Lists and bytes.
+        return [*map(as_text, column.to_pylist())]
 
+
+def _parquet_records(path: Path, streams: bool) -> Iterator[Record]:
     try:
         with parquet.ParquetFile(path) as file:
             require_size(path, 0 if streams else file.metadata.num_rows * file.metadata.num_columns)
@@ -105,7 +110,7 @@ def _parquet_records(path: Path, streams: bool) -> Iterator[Record]:
             number, size = count(1), 0
             for batch in file.iter_batches(1024):  # The file's own sizes count a repeat only once.
                 require_size(path, size := batch.nbytes + (0 if streams else size))
-                for row in zip(*map(texts, batch.columns), strict=True):
+                for row in zip(*map(column_texts, batch.columns), strict=True):
                     yield next(number), list(row)
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is not valid Parquet: {error}") from error

@@ -1,9 +1,11 @@
 """Jobs in the lab, and what they leave in its servers."""
 
+import io
 import json
 import subprocess
 from contextlib import contextmanager
 
+import pandas as pd
 from safetensors.torch import load
 
 from pipeline.tracking.client import mlflow
@@ -58,8 +60,14 @@ class Followed:
 def following(lab, name, *overrides):
     """The job finds its shards ready, which spares the test a start of Ray Data."""
     lab.s3.upload(lab.shards, f"{name}/shards")
+    with submitted(lab, name, *settings(lab, name, *overrides)) as job:
+        yield job
+
+
+@contextmanager
+def submitted(lab, name, *job):
     log = lab.folder / f"{name}.log"
-    arguments = [*settings(lab, name, *overrides), "--address", lab.address, "--wait", "--json"]
+    arguments = [*job, "--address", lab.address, "--wait", "--json"]
     with (
         log.open("wb") as stderr,
         subprocess.Popen(
@@ -94,6 +102,11 @@ def newest_step(lab, name):
 def last_weights(lab, name):
     files = lab.s3.keys(f"{name}/runs/")
     return load(lab.s3.read(max(key for key in files if "/step-" in key and "/weights" in key)))
+
+
+def scored_rows(lab, folder):
+    parts = (io.BytesIO(lab.s3.read(key)) for key in lab.s3.keys(f"{folder}/part-"))
+    return pd.concat(map(pd.read_parquet, parts), ignore_index=True)
 
 
 def registry(lab):

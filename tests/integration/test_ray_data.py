@@ -4,6 +4,7 @@ import io
 import os
 from unittest.mock import patch
 
+import numpy as np
 import pandas as pd
 import pytest
 from typer.testing import CliRunner
@@ -12,10 +13,15 @@ from pipeline.cli import app
 from pipeline.cluster.connect import Cluster
 from pipeline.config.job import TrainSettings
 from pipeline.config.load import load_job
+from pipeline.config.prediction import PredictJob, PredictSettings
 from pipeline.console import Console
 from pipeline.driver.stages import preprocess_job, run_job
+from pipeline.errors import RunError
 from pipeline.executors.on_ray import RayExecutor
+from pipeline.inference.parts.output import PartFolder
+from pipeline.inference.parts.worker import Worker
 from pipeline.interrupts import Interrupts
+from preprocess.common.storage import Location
 from preprocess.shards.format import MANIFEST
 from tests.preprocess.test_build import (
     assert_a_wrong_shape_is_named,
@@ -24,8 +30,11 @@ from tests.preprocess.test_build import (
     contents,
 )
 from tests.support import QUIET, hot, small_run, with_database
+from tests.support.graph_tables import communities, graph_run, write_tables
 from tests.support.molecule_tables import SMALL, measurements, table_run, write_measurements
+from tests.support.parts import assert_same_rows, predict, write_parts
 from tests.support.plain import trained
+from tests.support.sets import delaunay_run
 
 pytestmark = pytest.mark.cluster
 
@@ -104,6 +113,43 @@ def test_folds_train_side_by_side_and_their_models_predict_as_an_ensemble(on_ray
     pd.testing.assert_frame_equal(together, predict("--no-ray", first, second))
     mean = (predict(first)["prediction"] + predict(second)["prediction"]) / 2
     assert [*together["prediction"]] == pytest.approx([*mean], abs=1e-4)
+
+
+def test_sets_and_graphs_are_grouped_and_scored_by_actors(on_ray, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    points = pd.DataFrame(np.random.default_rng(0).random((60, 2)), columns=["x", "y"])
+    write_parts(tmp_path / "points", points.assign(set_id=points.index // 6), 2, "csv", True)
+    for level, table in (tables := communities(6)).items():
+        write_parts(tmp_path / "graphs" / level, table, shuffled=True)
+    labelled = write_tables(tmp_path / "tables", tables)
+    for name, run in [
+        ("points", delaunay_run(tmp_path, "train.steps=10")),
+        ("graphs", graph_run(labelled, tmp_path, "data.targets=size", "train.steps=2")),
+    ]:
+        trained(run)
+        job = [run.model, name, "predict.part_rows=30", "predict.workers=1"]
+        for option in ("--ray", "--no-ray"):
+            assert predict(*job, option, "-o", f"{name}{option}/")["parts"] > 1
+        expected = pd.read_parquet(f"{name}--no-ray")
+        assert_same_rows(pd.read_parquet(f"{name}--ray"), expected, [*expected][:3])
+
+
+def test_an_actor_is_kept_and_a_step_that_always_crashes_it_ends_the_job(
+    on_ray, tmp_path, monkeypatch
+):
+    from pipeline.cluster import scoring_pool
+
+    def count(worker):
+        worker.steps = getattr(worker, "steps", 0) + 1
+        return worker.steps
+
+    monkeypatch.setattr(scoring_pool, "MAX_CRASHES", 2)
+    worker = Worker(PredictJob(models=["none"]), [], PartFolder.claim(Location.of(tmp_path), {}))
+    with scoring_pool.RayPool(on_ray.cluster, PredictSettings(workers=1), QUIET) as pool:
+        counts = [n for _ in range(2) for _, (n, _) in pool.run(worker, [count] * 2)]
+        assert counts == [1, 2, 3, 4]
+        with pytest.raises(RunError, match="2 workers died on the same part"):
+            [*pool.run(worker, [lambda _: os._exit(1)])]
 
 
 @pytest.mark.usefixtures("on_ray")  # Ray reads its environment on import.

@@ -9,16 +9,28 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from pipeline.config.load import shipped_jobs
-from tests.integration.jobs import following, newest_step, registry, settings, submit
+from tests.integration.jobs import (
+    following,
+    newest_step,
+    registry,
+    scored_rows,
+    settings,
+    submit,
+    submitted,
+)
 from tests.k8s.support import documents
 from tests.pipeline.test_own_code import OWN_MODEL, write_code
-from tests.support import assert_one_whole_run, wait_for
+from tests.support import MOLECULES, assert_one_whole_run, small_run, wait_for
 from tests.support.graph_tables import communities, graph_settings
 from tests.support.hypergraphs import clustered, hypergraph_settings, write_lines
+from tests.support.parts import assert_same_rows, write_parts
+from tests.support.plain import trained
 from tests.support.tolerance import same_metrics, within_rounding
 
 pytestmark = pytest.mark.cluster
@@ -89,6 +101,16 @@ def test_graphs_take_the_same_way_with_a_users_own_code(lab):
     assert sum(report["rows"].values()) == report["nodes"] and "test_worst" in report["metrics"]
     done = lab.hot("predict", report["model_uri"], "s3://hot/graphs.json", uri, "--trust-code")
     assert len(done.stdout.splitlines()) == 1 + report["nodes"]
+    scoring = [
+        "--predict",
+        report["model_uri"],
+        "s3://hot/graphs.json",
+        "-o",
+        "s3://hot/own-scores/",
+    ]
+    submit(lab, *scoring, uri, "--trust-code", "--wait")
+    expected = pd.read_csv(io.StringIO(done.stdout))[["graph_id", "node_id", "prediction"]]
+    assert_same_rows(scored_rows(lab, "own-scores"), expected, ["graph_id", "node_id"])
 
 
 def test_the_entrypoints_of_the_manifests_run_on_a_ray_cluster(lab):
@@ -179,6 +201,50 @@ def test_from_submit_to_a_prediction_in_a_third_process(lab):
         assert not any(lab.environment[name].encode() in content for content in written)
 
 
+@pytest.fixture(scope="module")
+def scoring(lab, pcqm, tmp_path_factory):
+    """The arguments that score 300 molecules in S3, of which the last is bad."""
+    trained(run := small_run(pcqm, folder := tmp_path_factory.mktemp("scoring"), "train.steps=2"))
+    table = pd.DataFrame({"id": range(300), "smiles": [*(MOLECULES * 5)[:299], "C1"]})
+    write_parts(folder / "in", table)
+    lab.s3.upload(folder / "in", "molecules")
+    lab.s3.upload(Path(run.model.path), "model")
+    return ["--predict", "s3://hot/model", "s3://hot/molecules", "predict.part_rows=5"]
+
+
+def test_scoring_survives_a_killed_driver_and_a_lost_node(lab, scoring):
+    def written():
+        listing = lab.s3.client.list_objects_v2(Bucket="hot", Prefix="scores/part-")
+        return {entry["Key"]: entry["LastModified"] for entry in listing.get("Contents", [])}
+
+    nodes, job = lab.resize(2), [*scoring, "-o", "s3://hot/scores"]
+    (ray_job,) = documents(lab.hot("manifest", *job).stdout)
+    command = f"ray job submit --no-wait --address {lab.address} -- {ray_job['spec']['entrypoint']}"
+    subprocess.run(command, shell=True, env=lab.environment, check=True)
+    wait_for(written)
+    for driver in lab.head.processes("hot predict encoded:"):
+        driver.kill()
+    wait_for(lambda: not any(node.processes("ray::ScoringActor") for node in nodes))
+    before = written()
+    assert len(before) < 60 and not lab.s3.keys("scores/_SUCCESS")
+
+    with submitted(lab, "scores", *job) as again:
+        wait_for(lambda: len(written()) > len(before) or again.process.poll() is not None)
+        busy = wait_for(lambda: [n for n in nodes if n.processes("ray::ScoringActor.run")])
+        busy[0].kill()
+        report = again.report()
+
+    assert "up to 2 CPU worker(s)" in again.log and "A worker was lost" in again.log
+    assert (report["parts"], report["rows"], report["rejected"]) == (60, {"predicted": 299}, 1)
+    assert report["resumed_parts"] >= len(before) and before.items() <= written().items()
+    found = scored_rows(lab, "scores")
+    assert [*found["id"]] == [*range(300)] and [*found["error"].dropna().index] == [299]
+    here = lab.hot("predict", "s3://hot/model", "s3://hot/molecules").stdout
+    assert_same_rows(found, pd.read_csv(io.StringIO(here))[["id", "prediction"]], "id")
+    other = lab.hot("predict", *job[1:], "--embeddings", status=2)
+    assert "differs in its options" in other.stderr
+
+
 def test_a_search_runs_on_nodes_that_share_no_disk(lab):
     lab.resize(2)
     lab.s3.upload(lab.shards, "search/shards")
@@ -204,7 +270,7 @@ def test_repeats_go_side_by_side(lab):
     assert report["model_uri"] == "models:/repeats/1"
 
 
-def test_a_cluster_at_zero_is_waited_for_and_its_gpus_are_chosen(lab):
+def test_a_cluster_at_zero_is_waited_for_and_its_gpus_are_chosen(lab, scoring):
     lab.resize(0)
     with following(lab, "gpus", "train.gpu=auto") as job:
         job.until_said("Waiting up to")
@@ -213,3 +279,5 @@ def test_a_cluster_at_zero_is_waited_for_and_its_gpus_are_chosen(lab):
     assert "Starting 2 GPU worker(s)" in job.log
     # The node only claims them, and a worker must not carry on with another device.
     assert job.process.returncode == 2 and "a GPU that its torch cannot use" in job.log
+    log = submit(lab, *scoring, "-o", "s3://hot/on-gpus/", "--wait", status=2).stderr
+    assert "up to 2 GPU worker(s)" in log and "finds no GPU that it can use" in log

@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from pipeline.config.load import load_job
 from pipeline.rayjob.render import default_template, render
 from pipeline.rayjob.template import Template
-from tests.support import ROOT, unavailable
+from tests.support import ROOT, hot, unavailable
 
 PLACES = ["data.path=s3://b/data", "storage=s3://b/hot", "mlflow.tracking_uri=http://mlflow:5000"]
 OVERLAYS = sorted(folder.name for folder in (ROOT / "k8s/overlays").iterdir())
@@ -41,6 +41,13 @@ def manifest_text(*overrides, template=None, stage="run", image=None):
         return render(job, stage, default_template(job, stage), image)
     content = template if isinstance(template, bytes) else json.dumps(template).encode()
     return render(job, stage, Template.read(io.BytesIO(content), "team.yaml"), image)
+
+
+def scoring_manifest(*arguments, model="models:/logD@champion", data="s3://b/in", status=0):
+    """What the command prints, or its refusal. A later -o wins."""
+    job = ["--predict", model, data, "-o", "s3://b/scores/", PLACES[2], *arguments]
+    done = hot("manifest", *job, status=status)
+    return done.stderr if status else done.stdout
 
 
 def manifest(*overrides, **options):

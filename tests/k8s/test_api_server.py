@@ -15,6 +15,7 @@ from tests.k8s.support import (
     manifest,
     manifest_text,
     pods,
+    scoring_manifest,
     workers,
 )
 from tests.support import ROOT, wait_for
@@ -61,6 +62,13 @@ def test_a_sized_job_and_its_pods_are_valid(kubectl, count):
     head = pods(ray_job)[0]["spec"]
     sidecar = {"name": "autoscaler", "image": "hot"} | cluster(ray_job)["autoscalerOptions"]
     head["containers"].append(sidecar)
+    assert len(kubectl.admit(as_pods(pods(ray_job)))) == 3
+
+
+@pytest.mark.parametrize("setting", ["predict.workers=2-16", "predict.gpu=false"])
+def test_a_scoring_job_and_its_pods_are_valid(kubectl, setting):
+    [ray_job] = kubectl.admit(scoring_manifest(setting, "--complete", "5"))
+    assert ray_job["spec"]["entrypoint"].startswith("hot predict encoded:")
     assert len(kubectl.admit(as_pods(pods(ray_job)))) == 3
 
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from pipeline.tasks import Columns, Outputs
 from pipeline.tasks.set_to_graph.tables import Layout, Sets
+from preprocess.common.errors import UserError
 from preprocess.shards.columns import Array
 from preprocess.sources import Converted
 from preprocess.sources.sets.pairs import Pairs
@@ -57,6 +58,9 @@ class Problem(ABC):
     def predict_file(
         self, path: Path, predict: PredictSets, warn: Callable[[str], None]
     ) -> Iterator[Columns]: ...
+
+    def answer_root_file(self, path: Path, predict: PredictSets) -> Iterator[Columns]:
+        raise UserError(f"{path.name} is a ROOT file, which only a model of jets reads")
 
     @abstractmethod
     def labelled_rows(self, path: str, split: str) -> Iterator[Converted]: ...

@@ -142,6 +142,8 @@ class SetToGraph(Task[SetBatch]):
             lambda headers: layout.columns,
             predict,
             lambda path, warn: problem.predict_file(path, predict_sets, warn),
+            group_by=layout.name_column,
+            answer_root_file=lambda path: problem.answer_root_file(path, predict_sets),
         )
 
     def evaluation_batches(self, rows: pa.Table) -> Iterator[pa.Table]:

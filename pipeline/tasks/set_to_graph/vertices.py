@@ -18,6 +18,7 @@ from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
 from preprocess.settings import DataSettings
 from preprocess.shards.columns import Array
+from preprocess.shards.format import RowNote
 from preprocess.sources import ALL_ROWS_SCORED, Converted
 from preprocess.sources.sets.pairs import Pairs
 from preprocess.sources.sets.tracks import (
@@ -33,6 +34,7 @@ METRICS = {"f1": Confusion.f1, "ri": Confusion.accuracy, "ari": Confusion.adjust
 PREFIXES = {"model": "", "all together": "together_", "all apart": "apart_"}
 PIECE_ROWS = 16384
 JETS_NAMED = 5
+NO_TRACK = "it has no track"
 
 
 class VertexFinding(Problem):
@@ -110,22 +112,28 @@ class VertexFinding(Problem):
             yield from predict(self.layout.read(path))
             return
         for _, piece in read_jets(root_files(location), FEATURES, PIECE_ROWS):
-            jets, numbers = checked_jets(piece), piece["row"].to_numpy()
-            pairs = Pairs(track_counts(piece))
-            for note in jets.rejected[: max(0, JETS_NAMED - len(faults))]:
+            columns, rejected = _cluster_jets(piece, predict)
+            for note in rejected[: max(0, JETS_NAMED - len(faults))]:
                 warn(f"Jet {note.row} has no clusters: {note.reason}")
-            faults.add(note.reason for note in jets.rejected)
-            usable, trackless = usable + jets.sizes.sum(), trackless + (pairs.sizes == 0).sum()
-            sets = Sets(jets.usable["row"].to_numpy(), jets.sizes, jets.tracks)
-            found = np.full(len(pairs.index_in_set), None)
-            is_usable = np.isin(numbers, sets.names)[pairs.set_of_node]
-            found[is_usable] = [number for part in predict(sets) for number in part["cluster"]]
-            yield _track_rows(numbers, pairs, found.tolist())
+            faults.add(note.reason for note in rejected)
+            usable += sum(number is not None for number in columns["cluster"])
+            trackless += (track_counts(piece) == 0).sum()
+            yield columns
         if (faults or trackless) and not usable:
-            faults.add(["it has no track"] * trackless)
+            faults.add([NO_TRACK] * trackless)
             raise UserError(f"no jet of {path} could be predicted. {faults.commonest()}")
         if trackless:
             warn(f"{trackless:,} jet(s) have no track and so no row.")
+
+    def answer_root_file(self, path: Path, predict: PredictSets) -> Iterator[Columns]:
+        from preprocess.sources.sets.root_files import read_jets
+
+        for _, piece in read_jets([Location.of(path)], FEATURES, PIECE_ROWS):
+            columns, rejected = _cluster_jets(piece, predict)
+            reasons = {note.row: note.reason for note in rejected}
+            yield columns | {"error": [*map(reasons.get, columns["jet"])]}
+            trackless = piece["row"].filter(track_counts(piece) == 0).to_pylist()
+            yield {"jet": trackless, "error": [NO_TRACK] * len(trackless)}
 
     def labelled_rows(self, path: str, split: str) -> Iterator[Converted]:
         """Reads the files that are named for this split, or all if none has a split's name."""
@@ -138,6 +146,17 @@ class VertexFinding(Problem):
         remark = None if any(named.values()) else ALL_ROWS_SCORED.format(path)
         for _, piece in read_jets(files, BRANCHES, PIECE_ROWS):
             yield replace(convert_jets(piece), remark=remark)
+
+
+def _cluster_jets(piece: pa.Table, predict: PredictSets) -> tuple[Columns, list[RowNote]]:
+    """A row for each track, and a note on each jet whose tracks get no cluster."""
+    jets, numbers = checked_jets(piece), piece["row"].to_numpy()
+    pairs = Pairs(track_counts(piece))
+    sets = Sets(jets.usable["row"].to_numpy(), jets.sizes, jets.tracks)
+    found = np.full(len(pairs.index_in_set), None)
+    is_usable = np.isin(numbers, sets.names)[pairs.set_of_node]
+    found[is_usable] = [number for part in predict(sets) for number in part["cluster"]]
+    return _track_rows(numbers, pairs, found.tolist()), jets.rejected
 
 
 def _closure(pairs: Pairs, is_edge: Array) -> Array:

@@ -1,0 +1,66 @@
+"""One process that scores, and the interface of a pool of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from pipeline.config.prediction import PredictJob
+from pipeline.inference.parts.output import PartFolder
+from pipeline.inference.predictor import Predictor
+from pipeline.runs.stored_ensemble import Stored
+from preprocess.common.errors import UserError
+from preprocess.common.release import this_host
+from preprocess.common.retry import is_storage_outage, retry_through_outage
+from preprocess.tables.text import reading_with
+
+T = TypeVar("T")
+# It must be safe to repeat, and it takes and returns no rows: those go through storage.
+Step = Callable[["Worker"], T]
+
+
+@dataclass
+class Worker:
+    job: PredictJob
+    models: Sequence[Stored]
+    output: PartFolder
+    device: str = "cpu"
+    _remarks: list[str] = field(default_factory=list)
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        if self.device == "cuda" and not torch.cuda.is_available():
+            raise UserError(
+                f"torch finds no GPU that it can use on {this_host()}; "
+                "install a CUDA build of torch there, or set predict.gpu=false"
+            )
+        return Predictor.of_job(self.job, self.models, self.warn, self.device)
+
+    def warn(self, remark: str) -> None:
+        self._remarks.append(remark)
+
+    def run(self, step: Step[T]) -> tuple[T, list[str]]:
+        """The step's result, and its remarks for the user."""
+        with reading_with(self.job.reading):
+            result = retry_through_outage(is_storage_outage, lambda: step(self))
+        remarks, self._remarks = self._remarks, []
+        return result, remarks
+
+
+class Pool(Protocol):
+    def run(self, worker: Worker, steps: Sequence[Step[Any]]) -> Iterator[tuple[int, Any]]:
+        """Yields each step's index and what `Worker.run` returned, in any order. Each process
+        keeps its copy of `worker` from one call to the next."""
+
+
+class LocalPool:
+    """The calling process alone."""
+
+    def run(self, worker: Worker, steps: Sequence[Step[Any]]) -> Iterator[tuple[int, Any]]:
+        gpu = worker.job.predict.gpu
+        worker.device = "cuda" if gpu is True or (gpu and torch.cuda.is_available()) else "cpu"
+        if threads := worker.job.predict.threads:
+            torch.set_num_threads(threads)
+        return enumerate(map(worker.run, steps))
