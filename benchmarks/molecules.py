@@ -45,7 +45,7 @@ def open_job(
     shards: Location, name: str, *settings: str
 ) -> tuple[Job, Task[Any], nn.Module, Loader]:
     manifest = ShardManifest.read(shards)
-    job = job_for_data(load_job(name, settings), manifest.description)
+    job = job_for_data(load_job(name, settings), manifest.description, manifest.shards_of("train"))
     kind = task_class(job.task)
     task = kind(kind.specify(job, manifest))
     torch.manual_seed(job.seed)

@@ -7,7 +7,7 @@ Shape letters: N nodes, R receivers, E directed edges, S hyperedges, M members o
 L links, C channels. The receivers are the first nodes. In a whole graph, R = N and L = E + M.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,8 @@ from hot.operators import Dense, ResidualDropout, Rows, norm, sum_activated, sum
 from hot.segment import at_least_fp32
 
 SMOOTHING_HOPS, RESTART, SELF_LOOP = 8, 0.2, 0.5
+# Gives the links' features in consecutive pieces, so that a layer never holds them all.
+LinkPieces = Callable[[], Iterable[Tensor]]
 
 
 class Incidences(NamedTuple):
@@ -73,7 +75,9 @@ class IncidenceLayer(nn.Module):
         self.mlp_in, self.mlp_out = Dense(2 * width, mlp_width), Dense(mlp_width, width)
         self.dropout = ResidualDropout(dropout)
 
-    def forward(self, nodes: Tensor, index: Incidences, links: Tensor | None = None) -> Tensor:
+    def forward(
+        self, nodes: Tensor, index: Incidences, links: Tensor | LinkPieces | None = None
+    ) -> Tensor:
         """[N, C], and the links' own features [L, C] -> [R, C]"""
         as_receiver, values = at_least_fp32(self.from_nodes(normed := norm(nodes))).chunk(2, 1)
         hyperedges = torch.addcmul(index.means(values), index.log_sizes, self.from_size)
@@ -84,10 +88,21 @@ class IncidenceLayer(nn.Module):
         return self.mlp_out(self.dropout(hidden), nodes)
 
     def aggregated(
-        self, links: Tensor | None, receivers: Tensor, senders: Tensor, index: Incidences
+        self,
+        links: Tensor | LinkPieces | None,
+        receivers: Tensor,
+        senders: Tensor,
+        index: Incidences,
     ) -> Tensor:
         """[L, C], [R, C], [N + S, C] -> [R, C]"""
-        return sum_activated(links, receivers, senders, index.links) / index.degrees.clamp_min(1)
+        if not callable(links):
+            sums = sum_activated(links, receivers, senders, index.links)
+        else:
+            sums, ends = torch.zeros_like(receivers), index.links
+            for piece in links():
+                sums = sums + sum_activated(piece, receivers, senders, ends[:, : len(piece)])
+                ends = ends[:, len(piece) :]
+        return sums / index.degrees.clamp_min(1)
 
 
 class IncidenceEncoder(nn.Module):
@@ -102,7 +117,10 @@ class IncidenceEncoder(nn.Module):
         )
 
     def forward(
-        self, nodes: Tensor, index: Incidences | Sequence[Incidences], links: Tensor | None = None
+        self,
+        nodes: Tensor,
+        index: Incidences | Sequence[Incidences],
+        links: Tensor | LinkPieces | None = None,
     ) -> Tensor:
         """`index` serves every layer, or is a block for each, whose receivers are the nodes of the
         next. `links` then lists the features of each block's links in turn."""
@@ -110,6 +128,7 @@ class IncidenceEncoder(nn.Module):
         if isinstance(index, Incidences):
             index = [index] * len(self.layers)
         elif links is not None and index:
+            assert isinstance(links, Tensor)
             own = [*links.split([block.links.shape[1] for block in index])]
         for layer, block, of_links in zip(self.layers, index, own, strict=True):
             nodes = layer(nodes, block, of_links)

@@ -5,6 +5,7 @@ Gathers and sums are in fp32. In bf16, a GPU would round after each addition.
 Shape letters: R rows, T items, C channels, I input channels, O output channels.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 from hot import native
 from hot.native import functions
 from hot.segment import at_least_fp32, segment_sum
+
+_PIECE = 2**18  # the items that a sum in plain torch holds at once, if it needs no gradient
 
 
 class Rows(NamedTuple):
@@ -26,10 +29,21 @@ class Rows(NamedTuple):
         table = at_least_fp32(self.table)
         return table if self.at is None else table.index_select(0, self.at)
 
+    def part(self, items: slice) -> "Rows":
+        return Rows(self.table[items]) if self.at is None else Rows(self.table, self.at[items])
+
 
 def _is_fused(table: Tensor) -> bool:
     is_fp32 = table.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return is_fp32 and native.runs_on(table)
+
+
+def _sum_items(items: Callable[[slice], Tensor], to: Tensor, count: int) -> Tensor:
+    size = max(len(to), 1) if torch.is_grad_enabled() else _PIECE
+    sums = segment_sum(items(slice(size)), to[:size], count)
+    for start in range(size, len(to), size):
+        sums.index_add_(0, to[part := slice(start, start + size)], items(part))
+    return sums
 
 
 class Dense(nn.Linear):
@@ -64,8 +78,12 @@ def sum_rows(
     `times` has C channels, or one."""
     if _is_fused(rows.table):
         return functions.SumProducts.apply(*rows, *(times or (None, None)), to, count, scale)
-    items = rows.gathered() if times is None else rows.gathered() * times.gathered()
-    return scale * segment_sum(items, to, count)
+
+    def items(part: slice) -> Tensor:
+        gathered = rows.part(part).gathered()
+        return gathered if times is None else gathered * times.part(part).gathered()
+
+    return scale * _sum_items(items, to, count)
 
 
 def activate(own: Tensor, first: Tensor, second: Tensor, ends: Tensor) -> Tensor:
@@ -79,8 +97,12 @@ def sum_activated(own: Tensor | None, first: Tensor, second: Tensor, ends: Tenso
     """-> [R, C] like `first`: the sums of `activate`'s rows by ends[0]. `own` may be absent."""
     if _is_fused(first):
         return functions.SumActivated.apply(own, first, second, *ends)
-    rows = activate(first.new_zeros(()) if own is None else own, first, second, ends)
-    return segment_sum(rows, ends[0], len(first))
+
+    def items(part: slice) -> Tensor:
+        addend = first.new_zeros(()) if own is None else own[part]
+        return activate(addend, first, second, ends[:, part])
+
+    return _sum_items(items, ends[0], len(first))
 
 
 def swiglu(both: Tensor) -> Tensor:

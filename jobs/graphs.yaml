@@ -48,3 +48,21 @@ node_labels:
     clip: 0  # One norm would tie the learners' steps together.
     min_validate_every: 20
     threads: 1
+# These apply instead if a step takes a sample of the graph: see train.sampling.
+sampled_labels:
+  model:
+    kind: incidence
+    layers: 2
+    dropout: 0.2
+  train:
+    optimizer: muon
+    zero_stage: 0
+    patience: null
+    rate: 1.0e-2
+    clip: 0
+    epochs: 10
+    min_steps: 600
+    batch_size: 512  # seeds
+    micro_batch_size: 512
+    min_validate_every: 100
+    threads: 1

@@ -32,8 +32,8 @@ _TASK_OF_SECTION = {
     "molecules": "molecules",
     "pairs": "set_to_graph",
 }
-# The section that overrides a job if its labels are of this table, and the encoder that needs it.
-SECTIONS = {"graphs": ("whole_graphs", "composition"), "nodes": ("node_labels", "incidence")}
+# The section that overrides a job if its labels are of this table, or if its steps are sampled.
+SECTIONS = {"graphs": "whole_graphs", "nodes": "node_labels", "sampled": "sampled_labels"}
 
 MAX_RUNS = 100  # of repeats times folds
 
@@ -193,6 +193,7 @@ class Job(Workspace):
     train: TrainSettings = TrainSettings()
     whole_graphs: dict[Literal["model", "train"], Options] = Field(default_factory=dict)
     node_labels: dict[Literal["model", "train"], Options] = Field(default_factory=dict)
+    sampled_labels: dict[Literal["model", "train"], Options] = Field(default_factory=dict)
     tune: TuneSettings = TuneSettings()
     examples: list[dict[str, str]] = Field(default_factory=list)
     code: UserCode | None = None  # Not a setting: it is collected when the job is loaded.
@@ -216,8 +217,8 @@ class Job(Workspace):
         if self.task not in ("molecules", "graphs") and model.kind == "composition":
             raise ValueError("model.kind=composition is for molecules and whole graphs")
         if self.task not in ("graphs", "hyperedges") and model.kind == "incidence":
-            raise ValueError("model.kind=incidence is for node labels and hyperedge prediction")
-        for section, _ in SECTIONS.values():
+            raise ValueError("model.kind=incidence is for the tasks graphs and hyperedges")
+        for section in SECTIONS.values():
             if self.task != "graphs" and getattr(self, section):
                 raise ValueError(f"{section} is for the task graphs")
         if self.task != "molecules" and model.init:

@@ -8,18 +8,22 @@ from importlib.resources import files
 from os import PathLike, fspath
 from pathlib import Path
 from types import NoneType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from pipeline.config import payload
 from pipeline.config.job import SECTIONS, Job, Workspace
 from pipeline.config.overrides import parse_override
+from pipeline.config.sampled_labels import has_large_graphs, require_sampling_fits
 from pipeline.config.user_code import gather_code
 from pipeline.config.yaml_limits import MAX_DEPTH, read_within_limit
 from pipeline.config.yaml_text import QUOTE_IT, parse_yaml
 from preprocess.common.errors import UserError
 from preprocess.common.user_code import is_user_class
+
+if TYPE_CHECKING:
+    from preprocess.shards.format import Shard
 
 # In the indent or after a key, as in text that was copied from a web page.
 _NO_BREAK_SPACE = re.compile(rb"(?m)^ *(-|[\w.]+:)? *\xc2\xa0")
@@ -78,7 +82,7 @@ def load_job(name: str, overrides: Overrides = ()) -> Job:
 
 def _with_own_choices(job: Job) -> Job:
     """A file's own `model.kind` and `tune.space` overrule its `SECTIONS`, as arguments do."""
-    if not (job.whole_graphs or job.node_labels):
+    if not any(getattr(job, section) for section in SECTIONS.values()):
         return job
     choices = {f"tune.space.{key}": values for key, values in job.tune.space.items()}
     kind = {} if job.model.kind == "encoder" else {"model.kind": job.model.kind}
@@ -92,21 +96,29 @@ def _with_canonical_tables(job: Job) -> Job:
     return validated(Job, job.model_dump(exclude_unset=True), {"data.featuriser.canonical": True})
 
 
-def job_for_data(job: Job, description: Mapping[str, Any]) -> Job:
-    """Applies the section for the table that holds the labels in shards of this description."""
-    level = description.get("schema", {}).get("level")
-    for needed, (_, kind) in SECTIONS.items():
-        if job.task == "graphs" and job.model.kind == kind and level not in (None, needed):
-            labelled = "whole graphs" if needed == "graphs" else needed
-            raise UserError(f"model.kind={kind} is for labels of {labelled}, not of {level}")
+def job_for_data(job: Job, description: Mapping[str, Any], shards: Sequence["Shard"] = ()) -> Job:
+    """Applies the section for the table that holds the labels in shards of this description.
+    `shards` are those of training, whose graphs' sizes decide `train.sampling=auto`."""
+    if not (level := description.get("schema", {}).get("level")):
+        return job
+    if job.task == "graphs" and job.model.kind == "composition" and level != "graphs":
+        raise UserError(f"model.kind=composition is for labels of whole graphs, not of {level}")
+    if job.task == "graphs" and job.model.kind == "incidence" and level == "graphs":
+        raise UserError("model.kind=incidence is for labels within graphs, not of whole graphs")
     # The loss of a user's task takes one output for each row, which stacked learners do not give.
-    is_applied = level in SECTIONS and not (level == "nodes" and is_user_class(job.task))
-    return _with_section(job, level) if is_applied else job
+    section = None if is_user_class(job.task) and level != "graphs" else level
+    if section and level != "graphs":
+        if job.train.sampling == "auto" and job.sampled_labels and has_large_graphs(level, shards):
+            job = validated(Job, job.model_dump(), {"train.sampling": "sampled"})
+        section = "sampled" if job.train.sampling == "sampled" else level
+    job = _with_section(job, section) if section in SECTIONS else job
+    require_sampling_fits(job, level)
+    return job
 
 
 def _with_section(job: Job, level: str) -> Job:
     tree = job.model_dump()
-    sections = {labelled: tree.pop(name) for labelled, (name, _) in SECTIONS.items()}
+    sections = {labelled: tree.pop(name) for labelled, name in SECTIONS.items()}
     return validated(Job, tree, sections[level]) if any(sections.values()) else job
 
 
@@ -134,7 +146,7 @@ def validated(model: type[S], tree: dict[str, Any], overrides: Overrides = ()) -
         given = [parse_override(model, override) for override in overrides]
     for key, value in given:
         _apply(tree, key, value)
-        for section, _ in SECTIONS.values():
+        for section in SECTIONS.values():
             _overrule(tree, section, key.removeprefix("tune.space."), value)
     try:
         return model.model_validate(tree)

@@ -63,7 +63,7 @@ def _checked(
     except UserError:
         console.say(summary_text(summary))  # Its rejected rows show the cause.
         raise
-    job = job_for_data(job, manifest.description)
+    job = job_for_data(job, manifest.description, manifest.shards_of("train"))
     if job.code:  # Only then can a task and its data disagree, and torch is imported anyway.
         from pipeline.tasks import task_class
 

@@ -93,7 +93,7 @@ def prepare_runs(
 
 
 def _with_settings_for_data(run: Run, is_single_run: bool, console: Console) -> Run:
-    job = job_for_data(run.job, run.manifest.description)
+    job = job_for_data(run.job, run.manifest.description, run.manifest.shards_of("train"))
     if is_single_run and (stopped := stopped_with_former_defaults(run)) and stopped.job != job:
         console.say(
             f"Run {stopped.name} resumes with the model and recipe of release 0.1.0, which has "

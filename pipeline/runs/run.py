@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from pipeline.config.job import Job, no_new_hyperedge
+from pipeline.config.sampled_labels import training_rows
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location, fingerprint
 from preprocess.shards.format import MANIFEST, ShardManifest
@@ -57,7 +58,7 @@ class Run:
 
     @cached_property
     def name(self) -> str:
-        identity = self.job.identity(self.manifest.rows["train"])
+        identity = self.job.identity(self.training_rows)
         # Without copies and unseen nodes, both protocols give one result, under 0.1.0's name.
         has_copies = self.manifest.summary.get("counts", {}).get("repeated_hyperedges")
         has_unseen_nodes = self.manifest.description.get("matched_negatives")
@@ -66,8 +67,12 @@ class Run:
         return fingerprint([self.manifest.fingerprint, identity])
 
     @property
+    def training_rows(self) -> int:
+        return training_rows(self.job, self.manifest)
+
+    @property
     def total_steps(self) -> int:
-        return self.job.train.total_steps(self.manifest.rows["train"])
+        return self.job.train.total_steps(self.training_rows)
 
     @property
     def folder(self) -> Location:
@@ -111,7 +116,7 @@ class Run:
 
     def token(self) -> str:
         """Tells this folder's run from one of the same name that was trained in other storage."""
-        identity = self.job.identity(self.manifest.rows["train"], with_defaults=True)
+        identity = self.job.identity(self.training_rows, with_defaults=True)
         return stored_token(self.settings_file, settings=identity)
 
     def origin(self, step: int) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from preprocess.sources import Converted, Source
 Outputs = dict[str, Array]  # name -> [rows, ...]
 Columns = dict[str, list[Any]]
 EVALUATION_ROWS = 256
+SEED = "seed"  # the column of a step's rows, for a task with `seed_groups`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +119,15 @@ class Task(ABC, Generic[B]):
 
     def start(self, model: Any, read: Callable[[str], pa.Table]) -> None:
         """Fits the new model's buffers, or the spec, to the data. `read` gives a whole split."""
+
+    def seed_groups(self) -> Array | None:
+        """After `start`, if a step takes seeds within the shards' rows: a group for each seed.
+        `collate_step` then gets tables of their numbers. An epoch takes the groups in turn."""
+        return None
+
+    @property
+    def rate_name(self) -> str:
+        return f"{self.row_name if self.seed_groups() is None else 'seeds'}_per_second"
 
     @abstractmethod
     def collate(self, rows: pa.Table, model: Any, bucketed: bool = False) -> B:

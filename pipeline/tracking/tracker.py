@@ -94,7 +94,7 @@ class Tracker:
     def _begin(self, logged: dict[str, str]) -> None:
         """Also shows, before any training, that the server takes artifacts."""
         run, job = self._run, self._run.job
-        identity = job.identity(run.manifest.rows["train"], with_defaults=True)
+        identity = job.identity(run.training_rows, with_defaults=True)
         data = {"fingerprint": run.manifest.fingerprint, "rows": run.manifest.rows}
         parameters = flattened(identity | {"data": data | run.manifest.description})
         # MLflow cannot rewrite a parameter, so what may change when a run is resumed is a tag.

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline.config.job import TrainSettings
+from pipeline.tasks import SEED
 from pipeline.training.distributed import Ranks
 from preprocess.common.storage import fingerprint
 from preprocess.shards.columns import Array
@@ -21,12 +23,27 @@ def derive_seed(seed: int, purpose: str, *counters: int) -> int:
     return int(fingerprint([seed, purpose, *counters])[:8], 16)
 
 
+class Seeds(Split):
+    """The numbers of a task's seeds, as the rows that an epoch goes through."""
+
+    def __init__(self, groups: Array) -> None:
+        super().__init__([pa.table({SEED: np.arange(len(groups))})])
+        self.groups = groups
+
+    def entries(self, indices: Array) -> Array:
+        return np.ones(len(indices), np.int32)  # The cap of a sample bounds each one's cost.
+
+
 @dataclass(frozen=True)
 class Loader:
     split: Split
     settings: TrainSettings
     seed: int
     ranks: Ranks
+
+    def of_seeds(self, groups: Array | None) -> Self:
+        """For training a task whose `seed_groups` are these."""
+        return self if groups is None else replace(self, split=Seeds(groups))
 
     @property
     def micro_batches(self) -> int:
@@ -40,7 +57,8 @@ class Loader:
 
     def global_batch(self, step: int) -> Array:
         epoch, start = self.position(step)
-        order = _shuffled(len(self.split), derive_seed(self.seed, "order", epoch))
+        seed, rows = derive_seed(self.seed, "order", epoch), self.split
+        order = _by_group(rows, seed) if isinstance(rows, Seeds) else _shuffled(len(rows), seed)
         return order[start : start + self._batch_rows]
 
     def rows_by_rank(self, step: int) -> list[Array]:
@@ -81,3 +99,9 @@ def _shuffled(count: int, seed: int) -> Array:
     order = np.arange(count, dtype=np.min_scalar_type(count))
     np.random.RandomState(seed).shuffle(order)
     return order
+
+
+@lru_cache(maxsize=1)
+def _by_group(seeds: Seeds, seed: int) -> Array:
+    order = _shuffled(len(seeds), seed)
+    return order[seeds.groups[order].argsort(kind="stable")]

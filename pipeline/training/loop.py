@@ -106,7 +106,7 @@ def train(
         save = stop or save or step % settings.checkpoint_every == 0 or step == total
         if not (validate or save or step % settings.log_every == 0):
             continue
-        metrics = window.metrics(ranks, task.row_name)
+        metrics = window.metrics(ranks, task.rate_name)
         metrics |= {"learning_rate": learning_rate, "gradient_norm": engine.gradient_norm()}
         may_choose = False
         if validate:
@@ -139,11 +139,11 @@ class _LoggingWindow:
     rows: int = 0
     start: float = field(default_factory=time.perf_counter)
 
-    def metrics(self, ranks: Ranks, row_name: str) -> dict[str, float]:
+    def metrics(self, ranks: Ranks, rate_name: str) -> dict[str, float]:
         (loss,) = ranks.all_reduce_sum(float(self.loss))
         return {
             "loss": loss / max(self.count, 1),
-            f"{row_name}_per_second": self.rows / (time.perf_counter() - self.start),
+            rate_name: self.rows / (time.perf_counter() - self.start),
         }
 
 

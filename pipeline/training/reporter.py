@@ -43,7 +43,7 @@ class StorageReporter:
 
     def record(self, step: int, metrics: dict[str, float]) -> None:
         if self._metric_log:
-            shown = ("loss", f"{self._task.row_name}_per_second")
+            shown = ("loss", self._task.rate_name)
             self._metrics |= {name: metrics[name] for name in shown if name in metrics}
             if (name := selection_name(self._task)) in metrics:  # A search ranks trials by it.
                 self._metrics[name] = selection_value(self._task, metrics)

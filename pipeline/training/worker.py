@@ -44,7 +44,8 @@ def work(run: Run, ranks: Ranks, device: torch.device, driver: Driver) -> None:
         split: Loader(run.open_split(split), job.train, job.seed, ranks)
         for split in run.manifest.rows
     }
-    loader, (task, model) = loaders["train"], new_model(run)
+    task, model = new_model(run)
+    loader = loaders["train"].of_seeds(task.seed_groups())
 
     start = ranks.all_gather(checkpoints.newest(driver.say) if ranks.is_first else Progress())[0]
     resumed = checkpoints.read(start.step) if start.step else None
@@ -54,7 +55,7 @@ def work(run: Run, ranks: Ranks, device: torch.device, driver: Driver) -> None:
             task.spec.pop(CALIBRATION_GROUPS, None)  # Under 0.1.0, every row has already chosen.
     engine = DeepSpeedEngine(model, job.train, loader.micro_batches, device)
     if resumed:
-        empty = task.collate(loader.split.tables[0][:0], model)
+        empty = task.collate(loaders["train"].split.tables[0][:0], model)
         engine.restore_optimizer(resumed.optimizer, empty.map_tensors(lambda t: t.to(device)))
         if ranks.is_first:
             driver.say(f"Resuming from step {start.step:,}.")

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hot import IncidenceEncoder, Incidences, native, reference
+from hot import IncidenceEncoder, Incidences, native, operators, reference
 from hot.incidence import IncidenceLayer
 from hot.operators import Rows, sum_activated, sum_rows
 
@@ -80,6 +80,17 @@ def test_smoothing_keeps_a_constant_and_an_isolated_node():
     assert_close(index.smoothed(torch.ones(12, 1)), torch.ones(12, 1))
     assert_close(index.smoothed(x)[-1], x[-1])
     assert index.smoothed(x)[:-1].std() < 0.7 * x[:-1].std()
+
+
+def test_sums_in_pieces_give_the_same_nodes(monkeypatch):
+    torch.manual_seed(0)
+    encoder, index = IncidenceEncoder(2, WIDTH).double(), index_of(12, *drawn(3))
+    x, own = torch.randn(12, WIDTH).double(), torch.randn(index.links.shape[1], WIDTH).double()
+    whole = encoder(x, index, own)
+    assert_close(encoder(x, index, lambda: own.split(5)), whole)
+    monkeypatch.setattr(operators, "_PIECE", 4)
+    with torch.no_grad():
+        assert_close(encoder(x, index, own), whole)
 
 
 @pytest.mark.parametrize("links", [0, 3000])

@@ -13,9 +13,10 @@ from pipeline.tasks.node_features import FeatureScales
 from pipeline.tasks.stacking import fit_shares, stacked
 from pipeline.training.worker import new_model
 from preprocess.common.errors import UserError
+from preprocess.shards.columns import list_column, matrix_column, rows_of
 from tests.support import run_of, with_database
 from tests.support.graph_tables import communities, one_graph, write_tables
-from tests.support.plain import loader_of, train_plainly
+from tests.support.plain import loader_of, scored, train_plainly
 from tests.support.tolerance import FORWARD, within_rounding
 
 SMALL = {"model.layers": 1, "model.width": 16, "train.steps": 60, "data.inputs": "*"}
@@ -38,7 +39,7 @@ def test_only_node_labels_take_the_incidence_encoder():
 
     assert [kind(level) for level in ("nodes", "edges")] == ["incidence", "encoder"]
     assert kind("nodes", "model.heads=2") == "encoder"
-    with pytest.raises(UserError, match="for labels of nodes, not of graphs"):
+    with pytest.raises(UserError, match="within graphs, not of whole graphs"):
         kind("graphs", "model.kind=incidence")
 
 
@@ -64,6 +65,44 @@ def test_with_sparse_words_and_a_random_graph_the_labels_are_not_read(tmp_path):
     assert result.metrics["test_accuracy"] > 0.9 > result.metrics["test_propagation_accuracy"]
     blank = tables | {"nodes": nodes.assign(label=None)}
     pd.testing.assert_frame_equal(result.model(blank), result.model(tables))
+
+
+def test_prediction_runs_only_the_learners_that_have_a_share(tmp_path):
+    run = run_on(tables := one_graph(30), tmp_path, "data.targets=side")
+    task, model = new_model(run)
+    model.eval().shares.copy_(torch.tensor([0.5, 0, 0, 1, 0.25]))
+    batch = task.collate(loader_of(run, "valid").split.tables[0], model)
+    assert_close(model.predict(batch), model(batch)[:, 0])
+    calls = []
+    for learner in (*model.mlps, *model.encoders):
+        learner.register_forward_hook(lambda module, *_: calls.append(module))
+    task.predictor(model).predict_frames(tables | {"nodes": tables["nodes"].assign(side=None)})
+    assert calls == [model.mlps[0], model.encoders[1]]
+
+
+def test_label_propagation_is_scored_for_every_kind_of_target(tmp_path):
+    tables = communities(1, (150, 151))
+    tables["nodes"]["odd"] = (tables["nodes"]["side"] == "middle").astype(int)
+    tables["nodes"].loc[::4, "hint"] = None
+    run = run_on(tables, tmp_path, "data.targets=[side, hint, odd]")
+    task, model = new_model(run)
+    metrics = task.metrics(scored(run, task, model.eval(), "test"))
+    assert min(metrics["propagation_accuracy"], metrics["propagation_auc"]) > 0.8
+    assert metrics["propagation_rmse"] < 0.7 * metrics["trivial_rmse"]
+
+
+def test_a_graph_is_indexed_again_only_if_a_cell_differs(tmp_path):
+    tables = communities(1, (30, 31))
+    tables["nodes"].loc[0, "hint"] = None
+    task, model = new_model(run := run_on(tables, tmp_path, "data.targets=side"))
+    (first,), (again,) = (loader_of(run).rows_at(0) for _ in range(2))
+    graphs = task.collate(first, model).graphs
+    assert task.collate_step([again], model, Step(0, None, False))[0].graphs is graphs
+    assert task.collate(loader_of(run, "valid").split.tables[0], model).graphs is graphs
+    numbers = rows_of(first["node_numbers"]) + np.arange(30, dtype=np.float32)[:, None] // 29
+    column = list_column([30], matrix_column(numbers))
+    other = first.set_column(first.column_names.index("node_numbers"), "node_numbers", column)
+    assert task.collate(other, model).graphs is not graphs
 
 
 def test_no_node_sees_its_own_label(tmp_path):

@@ -78,7 +78,7 @@ def loader_of(run, split="train", ranks=Ranks()):  # noqa: B008
 
 def train_plainly(run, reporter=None):
     task, model = new_model(run)
-    loader, reporter = loader_of(run), reporter or ListReporter()
+    loader, reporter = loader_of(run).of_seeds(task.seed_groups()), reporter or ListReporter()
     engine = PlainEngine(model, run.job.train, loader.micro_batches)
     ending, progress = train(task, loader, loader_of(run, "valid"), engine, reporter, Progress())
     return ending, progress, reporter

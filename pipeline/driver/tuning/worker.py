@@ -19,7 +19,7 @@ class _TuneChannel:
 
     def __init__(self, trial: Trial) -> None:
         self._trial, self._best = trial, float("inf")
-        self._every = trial.run.job.train.steps_per_validation(trial.run.manifest.rows["train"])
+        self._every = trial.run.job.train.steps_per_validation(trial.run.training_rows)
         self._reported = 0
 
     def report(self, step: int, value: float) -> None:

@@ -23,6 +23,9 @@ class Features(NamedTuple):
     numbers: Tensor  # [R, F] NaN for a blank
     categories: Tensor  # [R, F]
 
+    def take(self, rows: Array) -> "Features":
+        return Features(*(table.index_select(0, torch.from_numpy(rows)) for table in self))
+
 
 class Labels(NamedTuple):
     rows: Array  # of the target table
@@ -33,8 +36,20 @@ class Labels(NamedTuple):
 
 
 class KnownLabels(NamedTuple):
-    own: Tensor  # [R, W + 1] of the target table: centred labels and a one, or zeros
+    # [R, W + 1] of the target table: centred labels and a one, or zeros. For the incidence encoder,
+    # the labels of edges and hyperedges are averaged at their nodes.
+    own: Tensor
     around: Tensor  # [N, H + 1, W] the labels that propagate to each node
+
+
+class AskedSets(NamedTuple):
+    """Edges or hyperedges to predict."""
+
+    members: Tensor  # [2, members] the node, and the set
+    signs: Tensor  # [members, 1] 1 at the source of a directed edge, -1 at its target, and else 0
+    counts: Tensor  # [A, 1] of the members listed
+    log_sizes: Tensor  # [A, 1] of the whole sets
+    features: Features
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,8 @@ class GraphBatch(Batch):
     is_known: Tensor  # [A] whether that row's label is an input too
     targets: Tensor  # [A, T] encoded labels; NaN where there is none
     priors: Tensor  # [T]
+    sets: tuple[AskedSets, ...] = ()  # `asked` in consecutive pieces, for a `SetModel`
+    hidden_share: float = 1.0  # of `asked` whose labels are no inputs, on average
     for_reports: Outputs = field(default_factory=dict)  # [A] each: ids, raw labels and baselines
 
 

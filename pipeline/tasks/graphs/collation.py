@@ -8,23 +8,21 @@ import pyarrow as pa
 import torch
 
 from pipeline.config.model import GraphSettings
-from pipeline.tasks.graphs.batch import GraphBatch, KnownLabels, Labels, PackedGraphs
-from pipeline.tasks.graphs.label_propagation import LabelPropagation
-from pipeline.tasks.graphs.model import GraphModel
+from pipeline.tasks.graphs.baselines import propagated
+from pipeline.tasks.graphs.batch import GraphBatch, Labels, PackedGraphs
+from pipeline.tasks.graphs.ids import ids_within_graph
+from pipeline.tasks.graphs.indexed import PIECES, AnyModel, IndexedGraphs, have_same_cells
 from pipeline.tasks.graphs.node_model import NodeModel
 from pipeline.tasks.targets import Targets
-from preprocess.shards.format import encode_shard
 from preprocess.sources.graphs.rows import ASKED_COLUMNS, KNOWN_COLUMNS
 from preprocess.sources.graphs.schema import Schema
 from preprocess.sources.hypergraphs.node_sets import seeded
 
-AnyModel = GraphModel | NodeModel
 
-
-class _Indices(NamedTuple):
-    key: tuple[AnyModel, bytes]
-    graphs: Any
-    propagation: LabelPropagation | None
+class _Scored(NamedTuple):
+    rows: pa.Table
+    model: AnyModel
+    batch: GraphBatch
 
 
 @dataclass
@@ -32,79 +30,71 @@ class Collator:
     schema: Schema
     targets: Targets
     settings: GraphSettings  # adjusted to the data by `specify`
-    _last: _Indices | None = None
-
-    @property
-    def has_vote(self) -> bool:
-        has_one_categorical_target = self.targets.is_regression.tolist() == [False]
-        return (
-            has_one_categorical_target
-            and self.schema.level == "nodes"
-            and self.settings.label_inputs
-        )
+    in_pieces: bool  # whether the graphs may be too large for a vector for each link or set
+    _indexed: IndexedGraphs | None = None
+    _scored: _Scored | None = None
 
     def for_prediction(self, rows: pa.Table, model: AnyModel) -> GraphBatch:
-        packed = PackedGraphs(rows, self.schema)
-        return self._batch(packed, self._indices(packed, model), *packed.asked_and_known())
+        asked, known = PackedGraphs(rows, self.schema).asked_and_known()
+        return self._batch(self.indexed(rows, model), asked, known if model.reads_labels else None)
 
     def for_scoring(self, rows: pa.Table, model: AnyModel) -> GraphBatch:
-        packed = PackedGraphs(rows, self.schema)
+        """Keeps the last batch, since each validation on a single graph repeats it."""
+        if (last := self._scored) and last.model is model and have_same_cells(last.rows, rows):
+            return last.batch
+        self._scored = last = None
+        packed, indexed = PackedGraphs(rows, self.schema), self.indexed(rows, model)
         asked, known = packed.asked_and_known()
-        indices = self._indices(packed, model)
         lines = packed.items("rows").to_numpy()
         reported = {"graph_id": packed.graph_ids(), "row": lines, "label": asked.values}
-        if self.has_vote and indices.propagation:
-            classes, priors = known.values[:, 0], self.targets.class_priors(0)
-            reported["vote"] = indices.propagation.vote(known.rows, classes, asked.rows, priors)
-            spread = indices.propagation.spread(known.rows, classes, priors)
-            reported["propagated"] = spread[asked.rows]
-        return replace(self._batch(packed, indices, asked, known), for_reports=reported)
+        reported |= ids_within_graph(packed)
+        if self.settings.label_inputs and self.schema.level == "nodes":
+            reported |= propagated(indexed.propagation, self.targets, known, asked.rows)
+        batch = replace(self._batch(indexed, asked, known), for_reports=reported)
+        self._scored = _Scored(rows, model, batch)
+        return batch
 
     def for_training(self, rows: pa.Table, model: AnyModel, seed: int) -> GraphBatch:
         """If labels are inputs, a step masks some at random and takes the loss on those alone.
         The copies of a row are masked together, on every worker."""
-        packed = PackedGraphs(rows, self.schema)
+        packed, share = PackedGraphs(rows, self.schema), self.settings.hidden_share
         labels, copies = packed.labels("asked", "targets"), packed.items("first_copies").to_numpy()
-        draws = seeded(copies, seed) / 2.0**64
-        is_known = (draws >= self.settings.hidden_share) & self.settings.label_inputs
-        indices = self._indices(packed, model)
-        known = labels.take(is_known)
+        is_known = (seeded(copies, seed) / 2.0**64 >= share) & self.settings.label_inputs
+        indexed, known = self.indexed(rows, model), labels.take(is_known)
         if isinstance(model, NodeModel):  # Its other learners train on every label.
-            return self._batch(packed, indices, labels, known)
-        return self._batch(packed, indices, labels.take(~is_known), known)
+            return replace(self._batch(indexed, labels, known), hidden_share=share)
+        return self._batch(indexed, labels.take(~is_known), known)
 
-    def _batch(
-        self, packed: PackedGraphs, indices: _Indices, asked: Labels, known: Labels
-    ) -> GraphBatch:
-        targets, priors = map(torch.from_numpy, self.targets.encode(asked.values))
-        return GraphBatch(
-            indices.graphs,
-            self._known(packed, indices.propagation, known) if indices.propagation else None,
-            torch.from_numpy(asked.rows),
-            torch.from_numpy(np.isin(asked.rows, known.rows)),
-            targets,
-            priors,
-            count=int((~np.isnan(asked.values)).sum()),
-        )
+    def indexed(self, rows: pa.Table, model: AnyModel) -> IndexedGraphs:
+        """Keeps the last, since training on a single graph repeats it."""
+        last, labels = self._indexed, (*ASKED_COLUMNS, *KNOWN_COLUMNS)
+        if last and last.model is model and have_same_cells(last.packed.rows, rows, labels):
+            return last
+        packed, hops = PackedGraphs(rows, self.schema), self.settings.label_hops
+        self._indexed = indexed = IndexedGraphs(packed, model, self.targets, hops)
+        return indexed
 
-    def _known(self, packed: PackedGraphs, graph: LabelPropagation, known: Labels) -> KnownLabels:
-        level = self.schema.level
-        own = np.zeros((packed.counts[level].sum(), self.targets.width + 1), np.float32)
-        own[known.rows] = np.c_[self.targets.centred(known.values), np.ones(len(known.rows))]
-        at_nodes = own
-        if level != "nodes":
-            first = packed.counts["edges"].sum() * (level == "hyperedges")
-            at_nodes = graph.incidence[first : first + len(own)].T @ own
-        around = graph.propagate(at_nodes, self.settings.label_hops)
-        return KnownLabels(torch.from_numpy(own), torch.from_numpy(around))
+    def _batch(self, indexed: IndexedGraphs, asked: Labels, known: Labels | None) -> GraphBatch:
+        graphs = indexed.in_pieces if self.in_pieces else indexed.graphs
+        batch = labelled_batch(graphs, asked, self.targets)
+        if indexed.sets:
+            pieces = np.array_split(asked.rows, PIECES if self.in_pieces else 1)
+            batch = replace(batch, sets=(*map(indexed.sets.take, pieces),))
+        if known is None or not self.settings.label_inputs:
+            return batch
+        is_known = torch.from_numpy(np.isin(asked.rows, known.rows))
+        return replace(batch, known=indexed.known(known), is_known=is_known)
 
-    def _indices(self, packed: PackedGraphs, model: AnyModel) -> _Indices:
-        """Caches the last batch's indices, since training on a single graph repeats them."""
-        key = model, encode_shard(packed.rows.drop_columns([*ASKED_COLUMNS, *KNOWN_COLUMNS]))
-        if (indices := self._last) is None or indices.key != key:
-            with torch.inference_mode(False):
-                graphs, propagation = model.prepare(packed), None
-            if self.settings.label_inputs:
-                propagation = LabelPropagation(packed.sets()[0], packed.counts["nodes"].sum())
-            self._last = indices = _Indices(key, graphs, propagation)
-        return indices
+
+def labelled_batch(graphs: Any, asked: Labels, targets: Targets) -> GraphBatch:
+    """Without label inputs."""
+    encoded, priors = map(torch.from_numpy, targets.encode(asked.values))
+    return GraphBatch(
+        graphs,
+        None,
+        torch.from_numpy(asked.rows),
+        torch.zeros(len(asked.rows), dtype=torch.bool),
+        encoded,
+        priors,
+        count=int((~np.isnan(asked.values)).sum()),
+    )

@@ -6,7 +6,7 @@ Shape letters: N nodes, A rows to predict, H hops, W outputs.
 import torch
 from torch import Tensor, nn
 
-from pipeline.tasks.graphs.batch import GraphBatch, KnownLabels
+from pipeline.tasks.graphs.batch import GraphBatch
 from pipeline.tasks.inputs import MAX_DEVIATIONS
 
 TRUST_SCALE = 10  # Adam's steps are about the learning rate, too small for these few weights.
@@ -19,9 +19,10 @@ class LabelInput(nn.Module):
 
     scale: Tensor  # [H, 1]
 
-    def __init__(self, outputs: int, hops: int, width: int, of_nodes: bool) -> None:
+    def __init__(self, outputs: int, hops: int, width: int, of_nodes: bool, ends: int = 1) -> None:
+        """A node has the labels of directed edges once for each of their two `ends`."""
         super().__init__()
-        self.own = nn.Linear(outputs + 1, width, bias=False)
+        self.own = nn.Linear(ends * (outputs + 1), width, bias=False)
         self.around = nn.Linear(hops * outputs, width, bias=False)
         self.trust = nn.Parameter(torch.zeros(hops, 1)) if of_nodes else None
         self.register_buffer("scale", torch.ones(hops, 1))
@@ -32,15 +33,16 @@ class LabelInput(nn.Module):
         squares = (around if self.trust is None else around[hidden]).square().mean((0, 2))
         self.scale.copy_(torch.where(squares > 1e-10, squares.rsqrt(), 1)[:, None])
 
-    def scaled(self, known: KnownLabels) -> Tensor:
-        """-> [N, H, W]"""
-        return (known.around * self.scale).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+    def scaled(self, around: Tensor) -> Tensor:
+        """[N, H, W] -> [N, H, W]"""
+        return (around * self.scale).clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
 
-    def with_votes(self, output: Tensor, around: Tensor, asked: Tensor) -> Tensor:
-        """[A, W], [N, H, W], [A] -> [A, W]"""
-        return output if self.trust is None else output + votes(around, asked, self.trust)
+    def with_votes(self, output: Tensor, batch: GraphBatch) -> Tensor:
+        """[A, W] -> [A, W]"""
+        return output if self.trust is None else output + self.votes(batch, self.trust)
 
-
-def votes(around: Tensor, asked: Tensor, trust: Tensor) -> Tensor:
-    """[N, H, W], [A], [H, 1] -> [A, W]"""
-    return TRUST_SCALE * (around.index_select(0, asked) * trust).sum(1)
+    def votes(self, batch: GraphBatch, trust: Tensor) -> Tensor:
+        """[H, 1] -> [A, W]"""
+        assert batch.known
+        around = self.scaled(batch.known.around.index_select(0, batch.asked))
+        return TRUST_SCALE * (around * trust).sum(1)

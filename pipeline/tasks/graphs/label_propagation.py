@@ -6,6 +6,7 @@ Shape letters: N nodes, S edges and hyperedges, A nodes to predict, H hops, W ou
 import numpy as np
 from scipy import sparse
 
+from hot.classes import EDGE
 from preprocess.shards.columns import Array, positions_in_runs
 from preprocess.sources.hypergraphs.node_sets import NodeSets
 
@@ -55,15 +56,15 @@ class LabelPropagation:
             weights = weights + step * (values - kernel(weights) - RIDGE * weights)
         return kernel(weights)
 
-    def spread(self, known: Array, labels: Array, class_priors: Array) -> Array:
-        """[N, K] the classes' shares of the random walks from the known nodes that reach each node,
-        where longer walks count less (Zhou et al. 2004)."""
-        walks = np.zeros((self.incidence.shape[1], len(class_priors)))
-        walks[known, labels.astype(int)] = 1
-        total = np.broadcast_to(1e-30 * class_priors, walks.shape)
+    def spread(self, known: Array, values: Array, prior: Array) -> Array:
+        """[N, K] the mean of the known nodes' `values` over the random walks that reach each node,
+        where longer walks count less (Zhou et al. 2004). It is `prior` [K] where none arrives."""
+        walks = np.zeros((self.incidence.shape[1], len(prior) + 1))
+        walks[known] = np.c_[values, np.ones(len(known))]
+        total = np.broadcast_to(1e-30 * np.r_[prior, 1], walks.shape)
         for _ in range(SPREAD_STEPS):
             total = total + (walks := SPREAD_DECAY * (self._to_nodes @ (self._to_sets @ walks)))
-        return total / total.sum(1, keepdims=True)
+        return total[:, :-1] / total[:, -1:]
 
     def vote(self, known: Array, labels: Array, asked: Array, class_priors: Array) -> Array:
         """[A] the majority class. A known node has one vote for each set that it shares with the
@@ -86,6 +87,8 @@ def _scale_columns(matrix: sparse.sparray, divisors: Array) -> sparse.csr_array:
 
 def _pairs_of_sets(sets: NodeSets, nodes: int) -> tuple[Array, Array]:
     """The incidences (pair, node) of the pairs of sets that have several nodes in common."""
+    if sets.sizes.max(initial=0) <= EDGE:  # Distinct edges have at most one node in common.
+        return sets.members[:0], sets.members[:0]
     by_node = sets.members.argsort(kind="stable")
     degrees = np.bincount(sets.members, minlength=nodes)
     node, owner = sets.members[by_node], sets.owners[by_node]

@@ -89,7 +89,7 @@ class GraphModel(nn.Module):
         (structure, links, roles), features, node_counts = batch.graphs
         rows = {level: self.inputs[level](table) for level, table in features.items()}
         if self.labels is not None and batch.known:
-            around = self.labels.scaled(batch.known)
+            around = self.labels.scaled(batch.known.around)
             rows[self.level] = rows[self.level] + self.labels.own(batch.known.own)
             rows["nodes"] = rows["nodes"] + self.labels.around(around.flatten(1))
         sets = torch.cat([rows["edges"], rows["hyperedges"]])
@@ -115,7 +115,7 @@ class GraphModel(nn.Module):
             vectors = sets + _means(parts, len(sets))
             vectors = vectors[len(rows["edges"]) :] if self.level == "hyperedges" else vectors
         output: Tensor = self.head(vectors.index_select(0, batch.asked))
-        return self.labels.with_votes(output, around, batch.asked) if self.labels else output
+        return self.labels.with_votes(output, batch) if self.labels else output
 
 
 def _means(parts: list[tuple[Tensor, Tensor, Tensor]], count: int) -> Tensor:

@@ -1,8 +1,10 @@
 """A batch's graphs as the model of node labels reads them.
 
-Shape letters: N nodes, S edges and hyperedges, L links, K pairs of a set and one of its links.
+Shape letters: N nodes, S edges and hyperedges, L links, K pairs of a set and one of its links,
+A nodes to predict, W outputs.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,22 +13,48 @@ from torch import Tensor
 
 from hot.classes import EDGE
 from hot.incidence import Incidences
+from hot.segment import segment_sum
 from pipeline.tasks.graphs.batch import Features, PackedGraphs
 from pipeline.tasks.graphs.entries import Links
 from pipeline.tasks.node_features import FeatureScales, ScaledFeatures
+from preprocess.sources.graphs.schema import Schema
 
 COUNTS = 5
 
 
-class NodeGraphs(NamedTuple):
-    incidences: Incidences
-    graph_of: Tensor  # [N]
+class NodeFeatures(NamedTuple):
     numbers: ScaledFeatures
     categories: Tensor  # [N, any]
-    counts: Tensor  # [N, COUNTS] logarithms of degrees and of the graph's size, which means lose
+
+
+class LinkFeatures(NamedTuple):
     sets: dict[str, Features]  # of the edges, and of the hyperedges
     links_of_sets: Links  # [K] each
     directions: Tensor  # [L, 2] whether a link has an edge along it, and one against it
+
+
+class NodeGraphs(NamedTuple):
+    """Whole graphs. `neighbourhoods.SampledGraphs` takes their place in a sampled step."""
+
+    incidences: Incidences
+    features: NodeFeatures
+    counts: Tensor  # [N, COUNTS] logarithms of degrees and of the graph's size, which means lose
+    links: tuple[LinkFeatures, ...]  # in one piece or several, or none if links have no features
+    graph_of: Tensor  # [N]
+
+    def smoothed(self, mlp: Callable[[NodeFeatures], Tensor], hops: int) -> Tensor:
+        """[N, W]"""
+        return self.incidences.smoothed(mlp(self.features), hops)
+
+    def consistency_weights(self, asked: Tensor, labels: Tensor) -> Tensor:
+        """[A], and their numbers of labels [A] -> [N]. A graph's nodes together weigh as much as
+        its labels, whatever else the batch holds."""
+        nodes = self.graph_of.bincount()
+        return (segment_sum(labels, self.graph_of[asked], len(nodes)) / nodes)[self.graph_of]
+
+
+def links_have_features(schema: Schema) -> bool:
+    return bool(schema.directed or schema.features["edges"] or schema.features["hyperedges"])
 
 
 def features_of_nodes(packed: PackedGraphs) -> Features:
@@ -58,13 +86,15 @@ def node_graphs(packed: PackedGraphs, scales: FeatureScales) -> NodeGraphs:
     ]
     owners = np.r_[pairs, pairs, others[hyperedges.owners]]
     numbers, categories = features_of_nodes(packed)
-    return NodeGraphs(
-        incidences,
-        torch.from_numpy(np.arange(len(node_counts)).repeat(node_counts)),
-        scales.scaled(numbers),
-        categories,
-        torch.from_numpy(np.log1p(np.column_stack(counts), dtype=np.float32)),
+    of_links = LinkFeatures(
         {level: packed.features(level) for level in ("edges", "hyperedges")},
         Links(*map(torch.from_numpy, (owners, np.r_[link, len(keys) : len(directions)]))),
         torch.from_numpy(directions),
+    )
+    return NodeGraphs(
+        incidences,
+        NodeFeatures(scales.scaled(numbers), categories),
+        torch.from_numpy(np.log1p(np.column_stack(counts), dtype=np.float32)),
+        (of_links,) if links_have_features(packed.schema) else (),
+        torch.from_numpy(np.arange(len(node_counts)).repeat(node_counts)),
     )

@@ -1,10 +1,10 @@
 """Classification and regression on graphs, nodes, edges or hyperedges."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import torch
 from pyarrow import csv
@@ -13,17 +13,21 @@ from torch import Tensor
 from hot.classes import EDGE
 from pipeline.config.job import Job
 from pipeline.config.model import ModelSettings
-from pipeline.tasks import Outputs, Prediction, Step, Task, target_reports
+from pipeline.config.sampled_labels import require_sampling_fits
+from pipeline.tasks import SEED, Outputs, Prediction, Step, Task, target_reports
 from pipeline.tasks.encoders import encoder_remarks, fit_encoder
 from pipeline.tasks.graphs.baselines import baseline_metrics
 from pipeline.tasks.graphs.batch import GraphBatch, PackedGraphs
-from pipeline.tasks.graphs.collation import AnyModel, Collator
-from pipeline.tasks.graphs.ids import ids_within_graph
+from pipeline.tasks.graphs.collation import Collator
+from pipeline.tasks.graphs.indexed import AnyModel
 from pipeline.tasks.graphs.label_input import LabelInput
+from pipeline.tasks.graphs.message_passing import IncidenceModel
 from pipeline.tasks.graphs.model import GraphModel, RowInput
-from pipeline.tasks.graphs.node_model import LEARNERS, READERS_OF_LABELS, NodeModel
+from pipeline.tasks.graphs.node_model import LEARNERS, NodeModel
 from pipeline.tasks.graphs.prediction import GraphPredictor
-from pipeline.tasks.stacking import Fit, fit_shares, share_remarks, stacked
+from pipeline.tasks.graphs.seeds import FANOUT, SeedSampler
+from pipeline.tasks.graphs.set_model import SetModel
+from pipeline.tasks.stacking import share_remarks, stacked
 from pipeline.tasks.targets import Targets
 from preprocess.common.errors import UserError
 from preprocess.settings import DataSettings
@@ -35,7 +39,7 @@ from preprocess.sources.graphs.schema import Schema
 from preprocess.sources.graphs.sheets import ID_COLUMNS
 from preprocess.sources.graphs.source import GraphSource
 
-GRAPHS_FOR_SCALES = 32
+GRAPHS_FOR_SCALES, SEEDS_FOR_SCALES = 32, 1024
 
 
 class GraphProperties(Task[GraphBatch]):
@@ -47,7 +51,8 @@ class GraphProperties(Task[GraphBatch]):
         super().__init__(spec)
         self.config = ModelSettings(**spec["architecture"])
         self.targets, self.schema = Targets(spec), Schema(**spec["schema"])
-        self._collator = Collator(self.schema, self.targets, self.config.graphs)
+        self._collator = Collator(self.schema, self.targets, self.config.graphs, "fanout" in spec)
+        self._sampler: SeedSampler | None = None
         self.question = {self.schema.level: self.targets.kinds}, []
         self.averaged_outputs = self.targets.decoded_keys
         if self.config.graphs.select_by_mae:
@@ -58,6 +63,8 @@ class GraphProperties(Task[GraphBatch]):
         data, settings = manifest.description, job.model.graphs
         if "schema" not in data:
             raise UserError(f"for the task graphs, {job.data.source} must subclass GraphSource")
+        require_sampling_fits(job, data["schema"]["level"])
+        is_sampled = job.train.sampling == "sampled"
         composes = job.model.kind == "composition"
         if settings.select_by_mae and {*data.get("kinds", {}).values()} - {"regression"}:
             raise UserError("model.graphs.select_by_mae needs targets that are all numbers")
@@ -70,16 +77,21 @@ class GraphProperties(Task[GraphBatch]):
             "architecture": architecture,
             **Targets.specify(manifest, settings.loss, settings.coverage),
             **{key: data[key] for key in ("schema", "settings", "stratified") if key in data},
+            **({"fanout": job.train.fanout or FANOUT} if is_sampled else {}),
         }
 
     def build_model(self) -> AnyModel:
-        kind = NodeModel if self.config.kind == "incidence" else GraphModel
+        if self.config.kind != "incidence":
+            return GraphModel(self.config, self.schema, self.targets)
+        kind = NodeModel if self.schema.level == "nodes" else SetModel
         return kind(self.config, self.schema, self.targets)
 
     def start(self, model: AnyModel, read: Callable[[str], pa.Table]) -> None:
         training = PackedGraphs(rows := read("train"), self.schema)
-        if isinstance(model, NodeModel):
+        if isinstance(model, IncidenceModel):
             model.fit(training)
+            if fanout := self.spec.get("fanout"):
+                self._sampler = SeedSampler(rows, model, self._collator, self.config.layers, fanout)
         else:
             self.spec |= fit_encoder(
                 model.encoder, rows, lambda r: self.collate(r, model).graphs.entries.structure
@@ -87,15 +99,21 @@ class GraphProperties(Task[GraphBatch]):
         for module in model.modules():
             if isinstance(module, RowInput) and module.numbers is not None:
                 module.fit_scales(training.features(module.level).numbers)
+            elif isinstance(module, LabelInput) and self._sampler:
+                seeds = np.random.RandomState(0).permutation(len(self._sampler.folds))
+                module.fit(self._sampler.batch(seeds[:SEEDS_FOR_SCALES], seed=0))
             elif isinstance(module, LabelInput):
                 module.fit(self._collator.for_training(rows[:GRAPHS_FOR_SCALES], model, seed=0))
 
+    def seed_groups(self) -> Array | None:
+        return self._sampler.folds if self._sampler else None
+
     def collate(self, rows: pa.Table, model: AnyModel, bucketed: bool = False) -> GraphBatch:
-        batch = self._collator.for_scoring(rows, model)
-        ids = ids_within_graph(PackedGraphs(rows, self.schema))
-        return replace(batch, for_reports=batch.for_reports | ids)
+        return self._collator.for_scoring(rows, model)
 
     def collate_step(self, parts: list[pa.Table], model: AnyModel, step: Step) -> list[GraphBatch]:
+        if self._sampler:
+            return [self._sampler.batch(rows[SEED].to_numpy(), step.seed) for rows in parts]
         return [self._collator.for_training(rows, model, step.seed) for rows in parts]
 
     def loss(self, output: Tensor, batch: GraphBatch) -> Tensor:
@@ -112,22 +130,8 @@ class GraphProperties(Task[GraphBatch]):
             return validation
         each = torch.from_numpy(validation["learners"])
         labels, priors = map(torch.from_numpy, self.targets.encode(validation["label"][chooses]))
-        chosen, count = each[torch.from_numpy(chooses)], len(model.shares)
-
-        def fit(*left_out: int) -> Fit:
-            def loss(shares: Tensor) -> Tensor:
-                return self.targets.loss(stacked(chosen, shares), labels, priors)
-
-            return fit_shares(loss, chosen.shape[1], len(labels), left_out)
-
-        if chosen.shape[1] == count:
-            best = fit()
-        else:  # A second encoder helps even if its labels do not, so they must beat a placebo too.
-            readers = range(count - READERS_OF_LABELS, count)
-            best, placebo, plain = fit(count), fit(*readers), fit(*readers, count)
-            best = best if best.beats(placebo) and best.beats(plain) else plain
-        model.shares.copy_(best.shares[:count])
-        return validation | self.targets.decode(stacked(each, best.shares))
+        shares = model.choose_shares(each[torch.from_numpy(chooses)], labels, priors)
+        return validation | self.targets.decode(stacked(each, shares))
 
     def metrics(self, outputs: Outputs) -> dict[str, float]:
         found = target_reports.metrics(self.targets, outputs, by_rank=False)
@@ -149,6 +153,8 @@ class GraphProperties(Task[GraphBatch]):
         csv.write_csv(pa.table(table), folder / f"{split}.csv")
         target_reports.plot(self.targets, split, outputs, folder)
         remarks = target_reports.remarks(self.targets, split, outputs)
+        if split == "valid" and (fanout := self.spec.get("fanout")):
+            remarks.append(f"Each training step read a sample, with train.fanout={fanout}.")
         return remarks + encoder_remarks(self.spec, split) + share_remarks(self.spec, split)
 
     @property
@@ -161,12 +167,13 @@ class GraphProperties(Task[GraphBatch]):
         return self.targets.probability_columns
 
     def predictor(self, model: AnyModel) -> Prediction:
+        forward = model.predict if isinstance(model, NodeModel) else model
         predictor = GraphPredictor(
             self._source(None),
             self.schema,
             self.targets,
             model.reads_labels,
-            lambda rows: _final(model(self._collator.for_prediction(rows, model))),
+            lambda rows: forward(self._collator.for_prediction(rows, model)),
         )
         return Prediction(
             predict_file=predictor.predict_file, predict_frames=predictor.predict_frames
