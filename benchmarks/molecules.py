@@ -50,7 +50,9 @@ def open_job(
     task = kind(kind.specify(job, manifest))
     torch.manual_seed(job.seed)
     loader = Loader(Split.open(shards, manifest, "train", shards), job.train, job.seed, Ranks())
-    return job, task, task.build_model(), loader
+    model = task.build_model()
+    task.map_shards(model, Split.openers(shards, manifest, shards))
+    return job, task, model, loader
 
 
 @contextmanager

@@ -228,6 +228,8 @@ class Job(Workspace):
         asks_for_samples = self.train.sampling == "sampled" or self.train.fanout
         if asks_for_samples and self.task not in ("graphs", "hyperedges"):
             raise ValueError("train.sampling and train.fanout are for graphs and hypergraphs")
+        if is_hyperedges and self.train.sampling == "sampled" and self.obstacle_to_sampling:
+            raise ValueError(self.obstacle_to_sampling)
         if not is_hyperedges and self.train.score_copies:
             raise ValueError("train.score_copies is for the task hyperedges")
         if is_hyperedges and model.hyperedges.hide_batch and self.train.min_batches < 2:
@@ -272,6 +274,15 @@ class Job(Workspace):
     @property
     def scores_new_hyperedges(self) -> bool:
         return self.task == "hyperedges" and not self.train.score_copies
+
+    @property
+    def obstacle_to_sampling(self) -> str | None:
+        """For hyperedge prediction."""
+        if self.model.kind != "incidence":
+            return "sampled steps need model.kind=incidence, as the job hypergraph has"
+        if self.mlflow.include_data:
+            return "sampled steps need mlflow.include_data=false, since the model reads its shards"
+        return None
 
     @property
     def model_name(self) -> str:

@@ -1,6 +1,7 @@
 """Keeps training data, such as a hypergraph, out of registered models, and reads them back.
 
-A checkpoint holds the data, as it lies in storage beside the shards.
+A checkpoint holds the data, as it lies in storage beside the shards. A model that maps its shards
+never does.
 """
 
 import os
@@ -16,6 +17,9 @@ from preprocess.shards.format import MANIFEST, ShardManifest
 from preprocess.shards.reader import Split
 
 SHARDS_VARIABLE = "HOT_SHARDS"
+_WITH_DATA = (
+    " A model that is registered with mlflow.include_data=true holds the data, and needs no shards."
+)
 
 
 def without_data(model: StoredModel, storage: str) -> StoredModel:
@@ -33,9 +37,11 @@ def without_data(model: StoredModel, storage: str) -> StoredModel:
 
 
 def with_data(model: StoredModel, storage: str | None = None) -> StoredModel:
-    """The model as it was trained. Afterwards it no longer needs its shards."""
+    """The model as it was trained. Unless it maps its shards, it no longer needs them."""
     if not model.lacks_data:
         return model
+    if model.task.maps_shards:
+        return replace(model, shards=_find_shards(model, storage))
     folder, task = _find_shards(model, storage), type(model.task)({**model.task.spec})
     manifest, built = ShardManifest.read(folder), task.build_model()
     with TemporaryDirectory(prefix="hot-") as cache:
@@ -84,6 +90,7 @@ def _no_shards(model: StoredModel, faults: list[str]) -> UserError:
         f"one's have the fingerprint {model.origin['shards']}, but:\n"
         + "".join(f"  {fault}\n" for fault in faults)
         + f"Get access to them, or set {SHARDS_VARIABLE} to their folder if they have moved. "
-        "`hot preprocess` with the data and settings of training writes them again. A model that "
-        "is registered with mlflow.include_data=true holds the data, and needs no shards."
+        "`hot preprocess` with the data and settings of training writes them again."
+        + (not model.task.maps_shards)
+        * _WITH_DATA
     )

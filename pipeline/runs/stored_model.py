@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from safetensors.torch import load, save
@@ -13,6 +14,8 @@ from pipeline.tasks import Task, task_class
 from preprocess.common.errors import UserError, require_known_version
 from preprocess.common.storage import Location, checksum
 from preprocess.common.user_code import UserCode
+from preprocess.shards.format import ShardManifest
+from preprocess.shards.reader import Split
 
 FORMAT_VERSION = 2  # of a model that leaves its data in its shards. Any other has version 1.
 DESCRIPTION, WEIGHTS, CODE = "model.json", "weights.safetensors", "code"
@@ -28,7 +31,7 @@ class StoredModel:
     origin: dict[str, Any]  # the job, run, step and shards that it came from
     code: UserCode | None = None
     shards: Location | None = None  # where its shards were last found
-    lacks_data: bool = False  # If so, `model_data.with_data` must complete it before `build`.
+    lacks_data: bool = False  # If so, `model_data.with_data` must come before `build`.
 
     def weights_checksum(self) -> str:
         return checksum(self._encoded())
@@ -87,12 +90,16 @@ class StoredModel:
         stored = self.task_name, self.task.spec, self.weights, self.origin, self.code
         return _restored, (*stored, self.shards, self.lacks_data)
 
-    def build(self) -> nn.Module:
-        """In evaluation mode, on the CPU."""
+    def build(self, cache: Location | None = None) -> nn.Module:
+        """In evaluation mode, on the CPU. `cache` keeps copies of remote shards that it maps."""
         if self.code:  # Again, since another model may have a class of the same name.
             self.code.trust()
         model = self.task.build_model()
         model.load_state_dict(self.weights)
+        if self.task.maps_shards and (shards := self.shards):
+            with TemporaryDirectory(prefix="hot-") as folder:  # A mapped file outlives its name.
+                manifest, cache = ShardManifest.read(shards), cache or Location.of(folder)
+                self.task.map_shards(model, Split.openers(shards, manifest, cache))
         return model.eval()
 
 

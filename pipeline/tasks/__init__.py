@@ -21,6 +21,7 @@ from preprocess.common.errors import UserError
 from preprocess.common.user_code import is_user_class, user_class
 from preprocess.shards.columns import Array
 from preprocess.shards.format import ShardManifest
+from preprocess.shards.reader import Split
 from preprocess.sources import Converted, Source
 
 Outputs = dict[str, Array]  # name -> [rows, ...]
@@ -94,6 +95,8 @@ class Task(ABC, Generic[B]):
     # those buffers' names, and the keys of the spec.
     data_buffers: ClassVar[tuple[str, ...]] = ()
     data_keys: ClassVar[tuple[str, ...]] = ()
+    maps_shards: ClassVar[bool] = False  # whether its model never holds the data; see `map_shards`
+    most_scored_rows: Mapping[str, int] = {}  # of a split, in a run; evenly spaced if it has more
 
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec = spec
@@ -116,6 +119,9 @@ class Task(ABC, Generic[B]):
     @abstractmethod
     def build_model(self) -> nn.Module:
         """The model takes a batch. Every batch, even an empty one, must reach every parameter."""
+
+    def map_shards(self, model: Any, splits: Mapping[str, Callable[[], Split]]) -> None:
+        """Gives a model that has just been built the splits that it reads in place."""
 
     def start(self, model: Any, read: Callable[[str], pa.Table]) -> None:
         """Fits the new model's buffers, or the spec, to the data. `read` gives a whole split."""

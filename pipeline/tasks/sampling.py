@@ -30,6 +30,10 @@ class Sample(NamedTuple):
         """[R] what makes a sum over a sample an unbiased estimate of the sum over its row"""
         return (self.sizes / self.counts.clip(1)).astype(np.float32)
 
+    def sums(self, values: Array) -> Array:
+        """[I] -> [R] the estimate of each row's sum"""
+        return np.asarray(np.bincount(self.owners, values, len(self.counts)) * self.scales)
+
 
 def sampled_places(rows: Array, sizes: Array, cap: Array | int, seed: int) -> tuple[Array, Array]:
     """[I] and [R]: up to `cap` ascending places below each size, and their counts. They are evenly

@@ -51,6 +51,8 @@ def register(
     from pipeline.runs.model_data import with_data, without_data
     from pipeline.runs.stored_ensemble import map_members, members_of
 
+    if workspace.mlflow.include_data and any(m.task.maps_shards for m in members_of([model])):
+        raise UserError("a sampled model reads its shards, so leave mlflow.include_data out")
     convert = with_data if workspace.mlflow.include_data else without_data
     model = map_members(lambda member: convert(member, workspace.storage_uri), model)
     client = open_client(workspace, create=True)

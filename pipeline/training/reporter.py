@@ -1,6 +1,7 @@
 """Writes a run's metrics and checkpoints to storage, and sends its progress to the driver."""
 
 import time
+from dataclasses import replace
 from typing import Any, Protocol
 
 from pipeline.runs.checkpoints import Checkpoints, Progress, Snapshot
@@ -63,6 +64,8 @@ class StorageReporter:
             model = StoredModel(
                 run.job.task, self._task, snapshot.weights, run.origin(progress.step), run.job.code
             )
+            if self._task.maps_shards:
+                model = replace(model, shards=run.shards, lacks_data=True)
             epoch, position = self._loader.position(progress.step)
             recipe = run.job.train.model_dump(include={"optimizer", "rate", "warmup", "decay"})
             context = {

@@ -62,15 +62,15 @@ class Csr(_Rows):
     def sizes(self, rows: Array) -> Array:
         """[R]"""
         chunks, places = self._locate(rows)
-        ends = (self._offsets.at(chunks, places + end).astype(np.int64) for end in (1, 0))
-        return next(ends) - next(ends)
+        stops = self._offsets.at(chunks, places + 1).astype(np.int64)
+        return stops - self._offsets.at(chunks, places)
 
     def items(self, rows: Array, places: Array, counts: Array | int = 1) -> Array:
         """[I] The items at these `places` [I], of which each of the rows has `counts` [R] in turn.
         The caller makes sure that each place lies inside its row."""
         chunks, within = self._locate(rows)
-        starts = self._offsets.at(chunks, within).repeat(counts)
-        return self._items.at(chunks.repeat(counts), starts + places).astype(np.int64)
+        starts = self._items.firsts[chunks] + self._offsets.at(chunks, within)
+        return self._items.items[starts.repeat(counts) + places].astype(np.int64)
 
     def whole(self, rows: Array) -> tuple[Array, Array]:
         """All items [I] of these rows, and their sizes [R]."""

@@ -8,6 +8,7 @@ Shape letters: R runs, I items in all the runs.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -37,8 +38,19 @@ class Buffers:
         self._memory = pa.foreign_buffer(lowest, span, arrays)
 
     def at(self, batch: Array, position: Array) -> Array:
-        items = _blocks(self._memory, self._item.itemsize)[self._addresses(batch, position)]
-        return items.view(self._item)
+        return self.items[self.firsts[batch] + position]
+
+    @cached_property
+    def items(self) -> Array:
+        """The memory as one array, for numbers. Read it only at `firsts` plus a position."""
+        return np.frombuffer(self._memory, self._item)
+
+    @cached_property
+    def firsts(self) -> Array:
+        """Where each batch starts in `items`."""
+        firsts, offsets = np.divmod(self._starts, self._item.itemsize)
+        assert not offsets.any(), "Arrow aligns its buffers"
+        return firsts
 
     def over(self, runs: Runs) -> Array:
         """[I] Copies each run as two overlapping blocks of 2^k bytes, in one gather for each k."""

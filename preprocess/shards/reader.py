@@ -1,7 +1,8 @@
 """Reads rows of a split from memory-mapped shards."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -42,6 +43,14 @@ class Split:
         local = cache / manifest.fingerprint
         with ThreadPoolExecutor(READING_THREADS) as pool:
             return cls([*pool.map(lambda s: _mapped(folder, s, local), manifest.shards_of(name))])
+
+    @classmethod
+    def openers(
+        cls, folder: Location, manifest: ShardManifest, cache: Location
+    ) -> dict[str, Callable[[], Self]]:
+        """For each split and table, what opens it."""
+        names = {shard.split for shard in manifest.shards}
+        return {name: partial(cls.open, folder, manifest, name, cache) for name in names}
 
     def __len__(self) -> int:
         return int(self._starts[-1])

@@ -17,18 +17,16 @@ from pipeline.config.load import load_job
 from pipeline.inference.evaluation import evaluate
 from pipeline.inference.predictor import Predictor
 from pipeline.tasks import Step
-from pipeline.tasks.hyperedges.evidence import member_evidence
 from pipeline.tasks.hyperedges.graph import TrainingGraph
 from pipeline.tasks.hyperedges.hard_negatives import KINDS, hard_negatives
 from pipeline.tasks.hyperedges.step_targets import StepTargets
-from pipeline.tasks.hyperedges.view import GraphView
+from pipeline.tasks.hyperedges.whole_view import WholeView
 from pipeline.tracking import registry
 from pipeline.training.worker import new_model
 from preprocess.common.errors import UserError
 from preprocess.sources.hypergraphs.negatives import NegativeSampler
-from preprocess.sources.hypergraphs.node_sets import NodeSets
 from tests.support import QUIET, hot, with_database
-from tests.support.hypergraphs import clustered, hypergraph_run, write_lines
+from tests.support.hypergraphs import clustered, evidence_of, hypergraph_run, sets_of, write_lines
 from tests.support.plain import train_plainly, trained
 from tests.support.tolerance import within_rounding
 
@@ -37,17 +35,13 @@ NODES = pd.DataFrame({"node": range(56), "group": [*np.eye(7)[np.arange(56) // 8
 NEWCOMERS = [[48 + node for node in each] for each in combinations(range(8), 3)][::3]
 
 
-def sets_of(lists):
-    return NodeSets(np.concatenate(lists), np.array([*map(len, lists)]))
-
-
 def lists_of(sets):
     return [frozenset(part.tolist()) for part in np.split(sets.members, sets.starts[1:])]
 
 
 def view_of(lists, nodes=48, types=None):
     types = np.zeros(nodes, int) if types is None else types
-    return GraphView(TrainingGraph(*sets_of(lists).distinct(), nodes), types, nodes)
+    return WholeView(TrainingGraph(*sets_of(lists).distinct(), nodes), types, nodes)
 
 
 @pytest.fixture(scope="module")
@@ -109,8 +103,8 @@ def test_a_hidden_hyperedge_and_its_copies_leave_no_trace_in_the_evidence():
     hidden, rest = HYPEREDGES[:10] + hub[:20], HYPEREDGES[10:] + hub[20:]
     masked, candidates = view_of(hidden * 3 + rest, 140), sets_of(HYPEREDGES[:30] + hub)
     masked = replace(masked, hidden=sets_of(hidden))
-    expected = member_evidence(view_of(rest, 140), candidates)
-    np.testing.assert_allclose(member_evidence(masked, candidates), expected, atol=1e-5)
+    expected = evidence_of(view_of(rest, 140), candidates)
+    np.testing.assert_allclose(evidence_of(masked, candidates), expected, atol=1e-5)
     assert lists_of(masked.hyperedges) == lists_of(view_of(rest, 140).hyperedges)
 
 
@@ -126,7 +120,8 @@ def test_with_times_a_step_sees_only_what_came_before_its_targets(tmp_path):
 
     rows = run.open_split("train").take(np.arange(16))
     for targets in (StepTargets(model.view, seed) for seed in range(5)):
-        assert max(times_of(targets.view(rows).hyperedges)) < min(times_of(targets.of(rows)[0]))
+        coming, _ = targets.of(rows)
+        assert max(times_of(targets.view(coming).hyperedges)) < min(times_of(coming))
     said, stored = [], trained(run)
     graph = stored.task.read_graph(str(write_lines(tmp_path / "today", HYPEREDGES)))
     (row,) = Predictor(stored, graph=graph, warn=said.append).predict_rows([{"members": "0 1 2"}])

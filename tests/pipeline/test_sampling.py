@@ -32,8 +32,7 @@ def test_a_sample_is_capped_and_depends_on_its_row_alone(rows, cut, cap, seed):
 def test_a_rescaled_sum_is_unbiased():
     lists = Csr(pa.array([[1, 2, 4, 8, 16, 32, 64]] * 20_000))
     found = sample(lists, np.arange(len(lists)), 3, seed=0)
-    sums = np.bincount(found.owners, found.items) * found.scales
-    assert sums.mean() == pytest.approx(127, rel=0.01)
+    assert found.sums(found.items).mean() == pytest.approx(127, rel=0.01)
 
 
 @given(st.sets(st.integers(0, 30)), st.integers(0, 9))

@@ -3,6 +3,8 @@
 import numpy as np
 
 from pipeline.config.load import load_job
+from pipeline.tasks.hyperedges.evidence import member_evidence
+from preprocess.sources.hypergraphs.node_sets import NodeSets
 from tests.support import run_of
 
 SMALL_MODEL = ["model.width=16", "train.batch_size=16", "train.min_batches=4", "data.shard_rows=64"]
@@ -15,6 +17,14 @@ def clustered(count=200, sizes=(2, 3, 4), seed=0):
         members = 8 * random.randint(6) + random.permutation(8)[: random.choice(sizes)]
         found.setdefault(frozenset(members), members.tolist())
     return list(found.values())
+
+
+def sets_of(lists):
+    return NodeSets(np.concatenate(lists), np.array([*map(len, lists)]))
+
+
+def evidence_of(view, sets):
+    return member_evidence(view, sets, view.around(sets.members))
 
 
 def write_lines(file, hyperedges, separator=" ", name=str):

@@ -1,6 +1,7 @@
 """The loop's engine and reporter at their plainest: torch alone, and lists."""
 
 import copy
+from dataclasses import replace
 
 import torch
 
@@ -93,7 +94,6 @@ def trained(run):
     task, model = new_model(run)
     model.load_state_dict(reporter.checkpoints[progress.best_step or progress.step].weights)
     task.finish(model.eval(), scored(run, task, model))
-    StoredModel(run.job.task, task, model.state_dict(), run.origin(0), run.job.code).write(
-        run.model
-    )
+    stored = StoredModel(run.job.task, task, model.state_dict(), run.origin(0), run.job.code)
+    replace(stored, shards=run.shards, lacks_data=task.maps_shards).write(run.model)
     return StoredModel.read(run.model, run.job.code)

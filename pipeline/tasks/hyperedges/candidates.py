@@ -1,14 +1,15 @@
 """Reads candidate hyperedges from a user's table, which gives their nodes by name."""
 
 import unicodedata
-from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from pipeline.tasks import Columns
+from pipeline.tasks.hyperedges.names import NodeNames
 from preprocess.common.errors import RowError, UserError
 from preprocess.shards.columns import Array
 from preprocess.sources.hypergraphs.names import (
@@ -22,25 +23,21 @@ from preprocess.sources.hypergraphs.node_sets import MAX_SIZE, NodeSets
 from preprocess.tables.cells import plain_id
 from preprocess.tables.numbers import is_blank
 
+_REMEMBERED_NAMES = 2**18
+
 
 class NodeLookup:
     """Finds a node by its name, or else by its alias. `TYPE:NAME` resolves a shared name."""
 
-    def __init__(self, spec: dict[str, Any], types: Array) -> None:
+    def __init__(self, spec: dict[str, Any], names: NodeNames, types: Array) -> None:
         self.roles: list[str] | None = spec["roles"]
         settings = spec["data"]["settings"]
         self._columns = [*map(column_name, settings.get("columns") or [])]
         self._separator: str | None = settings.get("member_separator")
-        self._names, self.type_names = spec["names"], spec["types"]
-        self._types = [spec["types"][number] for number in types]
-        # In a typed hyperedge a name is looked up within its role.
-        self._nodes: dict[tuple[str | None, str], list[int]] = {}
-        typed = [f"{kind}:{name}" for kind, name in zip(self._types, spec["names"], strict=True)]
-        for spellings in (typed, spec["aliases"], spec["names"]):  # Later ones take precedence.
-            found = defaultdict(list)
-            for node, spelling in enumerate(spellings):
-                found[self._types[node] if self.roles else None, spelling].append(node)
-            self._nodes |= found
+        self.type_names: list[str] = spec["types"]
+        self._names, self._aliases = names
+        self._types = types
+        self._called = lru_cache(_REMEMBERED_NAMES)(self._look_for)
 
     def columns_in(self, headers: list[list[str]]) -> list[str]:
         """Chooses the column `members`, or else training's columns, or else one for each member."""
@@ -54,8 +51,7 @@ class NodeLookup:
         columns = [
             header[name] for name in member_columns([*header])[0] if not MEASURE.fullmatch(name)
         ]
-        cells = {cell.strip() for cell in columns}
-        is_data = any(spelling in cells for _, spelling in self._nodes)
+        is_data = any(self._spelt(cell.strip(), None) for cell in columns)
         if len(columns) < 2 or is_data or "node" in header or not self.is_positional(len(columns)):
             each = f"the columns {', '.join(roles)}" if roles else "a column for each member"
             raise UserError(f"the candidates need a header line with `{MEMBERS}`, or with {each}")
@@ -87,8 +83,8 @@ class NodeLookup:
 
     def name_of(self, node: int) -> str:
         """A spelling that finds this node again."""
-        name, kind = self._names[node], self._types[node]
-        return str(name) if self.roles or self._called(name) == [node] else f"{kind}:{name}"
+        name, kind = self._names[node], self._type_of(node)
+        return name if self.roles or self._called(name) == [node] else f"{kind}:{name}"
 
     def _members(self, names: list[str]) -> list[int]:
         if self.roles:
@@ -100,9 +96,25 @@ class NodeLookup:
             raise RowError(f"has {len(nodes)} distinct member(s), and needs 2 to {MAX_SIZE:,}")
         return nodes
 
-    def _called(self, name: str, role: str | None = None) -> list[int] | None:
-        exact = self._nodes.get((role, unicodedata.normalize("NFC", name)))
-        return exact or self._nodes.get((role, plain_id(name)))
+    def _type_of(self, node: int) -> str:
+        return self.type_names[self._types[node]]
+
+    def _look_for(self, name: str, role: str | None = None) -> list[int]:
+        exact = self._spelt(unicodedata.normalize("NFC", name), role)
+        return exact or self._spelt(plain_id(name), role)
+
+    def _spelt(self, text: str, role: str | None) -> list[int]:
+        """In a typed hyperedge a name is looked up within its role."""
+        for spellings in (self._names, self._aliases):
+            if nodes := [n for n in spellings.find(text) if role in (None, self._type_of(n))]:
+                return nodes
+        return [
+            node
+            for kind in ([role] if role else self.type_names)
+            if text.startswith(f"{kind}:")
+            for node in self._names.find(text[len(kind) + 1 :])
+            if self._type_of(node) == kind
+        ]
 
     def _split(self, cell: str, roles: Sequence[str | None] = ()) -> list[str]:
         """Cuts a list as in training, or else at the first mark that leaves only known names.

@@ -26,7 +26,7 @@ MAX_COMPLETIONS, QUERIES_AT_ONCE, MEMBERS_AT_ONCE = 1000, 1024, 2**17
 class _Completer:
     def __init__(self, task: Any, model: Any, count: int) -> None:
         self._task, self._model, self._count = task, model, max(count, retrieval.RETRIEVED)
-        self.reader = QueryReader(task.spec, model.stored.node_types)
+        self.reader = QueryReader(task.spec, task.names, model.stored.node_types)
 
     def chances(self, columns: Columns) -> list[dict[str, float] | str]:
         """For each query, the chance of each retrieved node, or else its error."""

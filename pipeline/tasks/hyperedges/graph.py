@@ -61,23 +61,26 @@ class TrainingGraph:
         index = find(self._pairs, first * self.nodes + second)
         return counts[:, index] * (index >= 0)
 
-    def evidence(self, counts: Array, candidates: NodeSets, own: Array | None = None) -> Array:
-        """[M, EVIDENCE_WIDTH] statistics of each member's counts with the other members, less the
-        candidate's `own` part [2, M] in them."""
+    def evidence(self, counts: Array, candidates: NodeSets) -> Array:
         partners = candidates.partners()
         found = self.counts_at(counts, candidates.members[partners.owners], partners.members)
-        logs = np.log1p(found if own is None else found - own[:, partners.owners])
-        columns = [
-            summarise(values)
-            for values in (*logs, (logs[0] > 0).astype(np.float32))
-            for summarise in (
-                partners.means,
-                lambda values: np.minimum.reduceat(values, partners.starts),
-                lambda values: np.maximum.reduceat(values, partners.starts),
-            )
-        ]
-        sizes = candidates.sizes[candidates.owners]
-        return np.column_stack([*columns, np.log(sizes), 2 / sizes]).astype(np.float32)
+        return pair_evidence(candidates, partners, found)
+
+
+def pair_evidence(candidates: NodeSets, partners: NodeSets, counts: Array) -> Array:
+    """[M, EVIDENCE_WIDTH] statistics of each member's `counts` [2, any] with its `partners`."""
+    logs = np.log1p(counts)
+    columns = [
+        summarise(values)
+        for values in (*logs, (logs[0] > 0).astype(np.float32))
+        for summarise in (
+            partners.means,
+            lambda values: np.minimum.reduceat(values, partners.starts),
+            lambda values: np.maximum.reduceat(values, partners.starts),
+        )
+    ]
+    sizes = candidates.sizes[candidates.owners]
+    return np.column_stack([*columns, np.log(sizes), 2 / sizes]).astype(np.float32)
 
 
 def _count(sets: NodeSets, weights: Array, nodes: int) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ Shape letters: R negatives, K members of the largest.
 
 import numpy as np
 
-from pipeline.tasks.hyperedges.view import GraphView
+from pipeline.tasks.hyperedges.view import View
 from preprocess.shards.columns import Array, positions_in_runs
 from preprocess.sources.hypergraphs.negatives import NegativeSampler
 from preprocess.sources.hypergraphs.node_sets import NodeSets, below, find, seeded, splitmix64
@@ -38,12 +38,12 @@ class _Draws:
     def item(self, rows: Array, lists: NodeSets, chosen: Array) -> Array:
         return lists.members[lists.starts[chosen] + self.below(rows, lists.sizes[chosen])]
 
-    def neighbour(self, rows: Array, view: GraphView, nodes: Array) -> Array:
-        return self.item(rows, view.hyperedges, self.item(rows, view.of_nodes, nodes))
+    def neighbour(self, rows: Array, view: View, nodes: Array) -> Array:
+        return view.neighbours_of(nodes, lambda limits: self.below(rows, limits))
 
 
 def hard_negatives(
-    view: GraphView, sampler: NegativeSampler, positives: NodeSets, count: int, seed: int
+    view: View, sampler: NegativeSampler, positives: NodeSets, count: int, seed: int
 ) -> list[NodeSets]:
     """For each of `KINDS`, `count` negatives of each positive."""
     keys = positives.keys()
@@ -62,7 +62,7 @@ def hard_negatives(
     return found
 
 
-def _motifs(view: GraphView, sampler: NegativeSampler, sets: NodeSets, states: Array) -> Array:
+def _motifs(view: View, sampler: NegativeSampler, sets: NodeSets, states: Array) -> Array:
     """Each place of a positive is filled by a node of its member's type. Gives the members."""
     is_place = np.arange(sets.sizes.max()) < sets.sizes[:, None]  # [R, K]
     types, grown, arrived = (np.full(is_place.shape, -1) for _ in range(3))
@@ -88,7 +88,7 @@ def _motifs(view: GraphView, sampler: NegativeSampler, sets: NodeSets, states: A
     return np.where((filled == sets.sizes)[sets.owners], grown[is_place], sets.members)
 
 
-def _cliques(view: GraphView, sampler: NegativeSampler, sets: NodeSets, states: Array) -> Array:
+def _cliques(view: View, sampler: NegativeSampler, sets: NodeSets, states: Array) -> Array:
     sizes, members = view.hyperedges.sizes, sets.members.copy()
     by_size = NodeSets(sizes.argsort(kind="stable"), np.bincount(sizes, minlength=MAX_GROWN + 1))
     pending = np.flatnonzero(by_size.sizes[sets.sizes])
@@ -103,10 +103,12 @@ def _cliques(view: GraphView, sampler: NegativeSampler, sets: NodeSets, states: 
         new = draws.neighbour(rows, view, drawn.members[drawn.starts + kept])
         fits = view.types[new] == view.types[drawn.members[drawn.starts + place]]
         drawn.members[drawn.starts + place] = new
-        is_other, added = positions_in_runs(sizes) != place[drawn.owners], new[drawn.owners]
-        is_stranger = is_other & ((drawn.members == added) | ~view.have_met(added, drawn.members))
-        fits &= ~np.bincount(drawn.owners[is_stranger], minlength=len(rows)).astype(bool)
-        fits &= find(sampler.forbidden, drawn.keys()) < 0
+        fits &= ~drawn.repeats_a_node() & (find(sampler.forbidden, drawn.keys()) < 0)
+        places = positions_in_runs(sizes)
+        others = np.flatnonzero((places != place[drawn.owners]) & (places != kept[drawn.owners]))
+        others = others[fits[drawn.owners[others]]]
+        has_met = view.have_met(new[drawn.owners[others]], drawn.members[others])
+        fits[drawn.owners[others[~has_met]]] = False
         done, first = np.unique(tries[fits], return_index=True)
         members[sets.positions(done)] = drawn.take(rows[fits][first]).members
         pending = np.setdiff1d(pending, done)

@@ -16,11 +16,18 @@ from pipeline.tasks import Outputs
 from pipeline.tasks.hyperedges import retrieval
 from pipeline.tasks.hyperedges.evidence import likeness
 from pipeline.tasks.hyperedges.hard_negatives import KINDS, MAX_GROWN, hard_negatives
-from pipeline.tasks.hyperedges.incidence_model import IncidenceBatch, IncidenceModel, Nodes
-from pipeline.tasks.hyperedges.view import GraphView
+from pipeline.tasks.hyperedges.incidence_model import IncidenceBatch, IncidenceModel
+from pipeline.tasks.hyperedges.view import Surroundings, View
 from preprocess.shards.columns import Array
 from preprocess.sources.hypergraphs.negatives import NEGATIVES, NegativeSampler
-from preprocess.sources.hypergraphs.node_sets import NodeSets, below, find, seeded, splitmix64
+from preprocess.sources.hypergraphs.node_sets import (
+    MappedKeys,
+    NodeSets,
+    below,
+    find,
+    seeded,
+    splitmix64,
+)
 
 TRAINING_NEGATIVES, TRAINING_COMPLETIONS = 2, 6  # of each kind, and in all, for one positive
 
@@ -68,13 +75,13 @@ class Rivals:
     """Draws what the positives compete with."""
 
     model: IncidenceModel
-    view: GraphView
+    view: View
     positives: NodeSets
     added: Array  # [R] the place of the member that completion must find
 
     @classmethod
     def of(
-        cls, model: IncidenceModel, view: GraphView, positives: NodeSets, numbers: Array, seed: int
+        cls, model: IncidenceModel, view: View, positives: NodeSets, numbers: Array, seed: int
     ) -> "Rivals":
         return cls(model, view, positives, below(seeded(numbers, seed), positives.sizes))
 
@@ -112,8 +119,8 @@ class Rivals:
         return Block(retrieval.with_place(self.positives, self.added, nodes), nodes.shape[1])
 
     def batch(
-        self, nodes: Nodes, others: list[Block], forbidden: Array | None = None
-    ) -> IncidenceBatch:
+        self, others: list[Block], forbidden: Array | MappedKeys | None = None
+    ) -> tuple[IncidenceBatch, Surroundings]:
         """One of `others` is left out if it is its row's positive, or has a `forbidden` key."""
         rows, (sets, width) = len(self.positives), side_by_side([Block(self.positives, 1), *others])
         keys = sets.keys().reshape(rows, width)
@@ -122,21 +129,21 @@ class Rivals:
         is_kept[:, 0] = True
         table = np.where(is_kept, is_kept.cumsum().reshape(keys.shape) - 1, -1)
         added = self.added[is_kept.nonzero()[0]]
-        candidates = self.model.candidates(self.view, sets.take(np.flatnonzero(is_kept)), added)
-        return IncidenceBatch(nodes, candidates, torch.from_numpy(table), count=rows)
+        batch, around = self.model.batch(self.view, sets.take(np.flatnonzero(is_kept)), added)
+        return replace(batch, table=torch.from_numpy(table), count=rows), around
 
     def held_out(self, papers: NodeSets, others: Block) -> IncidenceBatch:
         """The paper's negatives come last. The batch stores the baselines' scores and ranks."""
         rows, hard = len(self.positives), HELD_OUT.hard
-        batch = self.batch(self.model.whole_input, [others, Block(papers, NEGATIVES)])
+        batch, around = self.batch([others, Block(papers, NEGATIVES)])
         members, sizes = (t.numpy() for t in (batch.candidates.members[0], batch.candidates.sizes))
         table, sets = batch.table.numpy()[:, : hard.stop], NodeSets(members, sizes)
         first_columns = batch.candidates.evidence[:, 0].numpy()
         scores = {"size": sizes, "pair_counts": np.minimum.reduceat(first_columns, sets.starts)}
         stored: Outputs = {f"hard_{name}": values[table] for name, values in scores.items()}
-        if self.view.vectors:
+        if around.vectors:
             scored = sets.take(table.ravel())
-            cosines = scored.means(likeness(self.view.vectors.unit, scored))
+            cosines = scored.means(likeness(around.vectors.unit, scored))
             stored["hard_cosine"] = cosines.reshape(table.shape)
         keys = np.c_[self.positives.keys(), others.sets.keys().reshape(rows, others.width)]
         stored["keys"] = keys[:, : hard.stop]
@@ -151,4 +158,4 @@ class Rivals:
 
     def _is_wrong(self, keys: Array) -> Array:
         """[R, any] of completions. One that training has is right too, and does not count."""
-        return (keys != self.positives.keys()[:, None]) & (find(self.view.graph.keys, keys) < 0)
+        return (keys != self.positives.keys()[:, None]) & (find(self.view.keys, keys) < 0)

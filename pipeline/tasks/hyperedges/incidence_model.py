@@ -3,12 +3,13 @@
 One scores a candidate by its members' evidence alone. The other also compares their vectors from
 the incidence encoder, which helps where there are enough hyperedges to learn those from.
 
-Shape letters: N nodes of the model's set, T candidates, M their members, K learners, C channels.
+Shape letters: N nodes of the model's set or of a sample, T candidates, M their members,
+K learners, C channels.
 """
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import NamedTuple, Self
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,14 +20,13 @@ from hot.operators import Dense, ResidualDropout, Rows, sum_rows, take_rows
 from hot.segment import segment_max
 from pipeline.config.model import ModelSettings
 from pipeline.tasks import Batch, Outputs
-from pipeline.tasks.hyperedges.batch import node_input
 from pipeline.tasks.hyperedges.evidence import evidence_width, member_evidence
 from pipeline.tasks.hyperedges.graph import DEGREES
 from pipeline.tasks.hyperedges.hard_negatives import KIND_SHARES, KINDS
 from pipeline.tasks.hyperedges.model import DEGREE_SCALE, INPUT_STD
-from pipeline.tasks.hyperedges.stored import GraphSizes, StoredGraph
-from pipeline.tasks.hyperedges.vectors import MAX_CHANNELS, FeatureReduction
-from pipeline.tasks.hyperedges.view import GraphView
+from pipeline.tasks.hyperedges.stored import GraphSizes
+from pipeline.tasks.hyperedges.vectors import MAX_CHANNELS, FeatureReduction, NodeVectors
+from pipeline.tasks.hyperedges.view import Surroundings, View
 from pipeline.tasks.stacking import equal_shares, with_stacked
 from preprocess.shards.columns import Array
 from preprocess.sources.hypergraphs.node_sets import NodeSets
@@ -35,7 +35,7 @@ LEARNERS = ["evidence", "encoder"]
 
 
 class Nodes(NamedTuple):
-    incidences: Incidences
+    incidences: Incidences | list[Incidences]
     types: Tensor  # [N]
     numbers: Tensor  # [N, any] degrees, and the features' vector
     counts: Tensor  # [Z, 1] of the pairs whose second node was in training
@@ -43,7 +43,7 @@ class Nodes(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    members: Tensor  # [2, M] the node, and the candidate
+    members: Tensor  # [2, M] the node's row, and the candidate
     sizes: Tensor  # [T]
     types: Tensor  # [M]
     evidence: Tensor  # [M, any]
@@ -117,59 +117,55 @@ class Scorer(nn.Module):
         return torch.cat([-kinds.logsumexp(1, keepdim=True), self.completion(added), kinds], 1)
 
 
-class IncidenceModel(nn.Module):
+class IncidenceModel(nn.Module, ABC):
     shares: Tensor  # [K]
+    stored: Any  # a `ModelNodes`
+    embedding_rows: Array  # of each node, or -1
 
     def __init__(self, config: ModelSettings, sizes: GraphSizes, embedded_nodes: int) -> None:
         super().__init__()
-        self.settings, self.stored = config.hyperedges, StoredGraph(sizes)
         self.reduction = FeatureReduction(sizes.features) if sizes.features else None
         self.encoder = NodeEncoder(config, sizes, embedded_nodes)
         self.scorers = nn.ModuleList(Scorer(config, sizes, compares) for compares in (False, True))
         self.register_buffer("shares", equal_shares(len(LEARNERS)))
-        self.embedding_rows = np.arange(sizes.set_size)  # of each node, or -1 for a new one
-        self._encoded: Tensor | None = None  # shared by one evaluation's batches
 
-    @cached_property
-    def view(self) -> GraphView:
+    @property
+    @abstractmethod
+    def view(self) -> View:
         """Of the whole hypergraph. It is cached, so load the weights first."""
-        vectors = self.reduction.vectors(self.stored.given_features()) if self.reduction else None
-        return replace(self.stored.view, vectors=vectors)
 
-    @cached_property
-    def whole_input(self) -> Nodes:
-        return self.input_from(self.view)
+    @abstractmethod
+    def encoder_input(self, view: Any, around: Any) -> Nodes:
+        """For the rows of what is `around` some nodes."""
 
-    def input_from(self, view: GraphView) -> Nodes:
-        counts = node_input(view.graph, view.counts, None, self.settings).values.numpy()
-        rows = self.embedding_rows[view.graph.second]
-        kept = np.flatnonzero((rows >= 0) & (counts > 0))
-        numbers = [torch.from_numpy(view.degrees) / DEGREE_SCALE]
-        return Nodes(
-            view.incidences,
-            torch.from_numpy(view.types),
-            torch.cat(numbers + ([view.vectors.reduced] if view.vectors else []), 1),
-            torch.from_numpy(counts[kept, None]),
-            torch.from_numpy(np.stack([view.graph.first[kept], rows[kept]])),
-        )
+    @staticmethod
+    def numbers_of(degrees: Array, vectors: NodeVectors | None) -> Tensor:
+        scaled = torch.from_numpy(degrees) / DEGREE_SCALE
+        return torch.cat([scaled, vectors.reduced], 1) if vectors else scaled
 
-    def candidates(self, view: GraphView, sets: NodeSets, added: Array) -> Candidates:
+    def batch(
+        self, view: View, sets: NodeSets, added: Array
+    ) -> tuple[IncidenceBatch, Surroundings]:
         """`added` [T] is the place of a member within each set."""
-        sets = NodeSets(self.stored.arrays["places"][sets.members], sets.sizes)
-        arrays = np.stack([sets.members, sets.owners]), sets.sizes, view.types[sets.members]
-        return Candidates(
-            *map(torch.from_numpy, (*arrays, member_evidence(view, sets), sets.starts + added))
+        sets = NodeSets(self.stored.in_model(sets.members), sets.sizes)
+        around = view.around(sets.members)
+        candidates = Candidates(
+            members=torch.from_numpy(np.stack([around.rows, sets.owners])),
+            sizes=torch.from_numpy(sets.sizes),
+            types=torch.from_numpy(view.types[sets.members].astype(np.int64)),
+            evidence=torch.from_numpy(member_evidence(view, sets, around)),
+            added=torch.from_numpy(sets.starts + added),
         )
+        nodes = self.encoder_input(view, around)
+        return IncidenceBatch(nodes, candidates, torch.zeros(0), count=0), around
 
-    def train(self, mode: bool = True) -> Self:
-        self._encoded = None
-        return super().train(mode)
+    def encode(self, nodes: Nodes) -> Tensor:
+        """-> [N, C]"""
+        return self.encoder(nodes)
 
     def forward(self, batch: IncidenceBatch) -> Tensor:
         """[T, 1 + K, 2 + kinds] the stacked logits, and then each learner's."""
-        vectors = self.encoder(batch.nodes) if self._encoded is None else self._encoded
-        if not (self.training or torch.is_grad_enabled()):
-            self._encoded = vectors
+        vectors = self.encode(batch.nodes)
         with torch.autocast(vectors.device.type, enabled=False):  # In bf16 many scores would tie.
             each = [scorer(vectors.float(), batch.candidates) for scorer in self.scorers]
         return with_stacked(torch.stack(each, 1), self.shares)

@@ -26,16 +26,19 @@ from pipeline.tasks.hyperedges.incidence_batches import (
     side_by_side,
 )
 from pipeline.tasks.hyperedges.incidence_model import LEARNERS, IncidenceBatch, IncidenceModel
-from pipeline.tasks.hyperedges.newer_graph import newer_graph
+from pipeline.tasks.hyperedges.newer_graph import NewerGraph, newer_graph
 from pipeline.tasks.hyperedges.step_targets import StepTargets
-from pipeline.tasks.hyperedges.task import HyperedgePrediction
+from pipeline.tasks.hyperedges.stored import GraphSizes
+from pipeline.tasks.hyperedges.task import HyperedgePrediction, names_in_spec
+from pipeline.tasks.hyperedges.whole_model import WholeModel
 from pipeline.tasks.stacking import fit_shares, share_remarks, stacked
 from preprocess.shards.columns import Array, list_column
 from preprocess.sources.hypergraphs.listing import Listing
-from preprocess.sources.hypergraphs.negatives import NEGATIVES, NegativeSampler
+from preprocess.sources.hypergraphs.negatives import NEGATIVES
 from preprocess.sources.hypergraphs.node_sets import NodeSets
 
 KIND_LOSS = 0.3  # its weight. At 1, the first steps learn little else.
+NODES_FOR_FITTING = 2**14
 RIVALS = "rivals"  # a column in which an ensemble's leader gives its own to the other members
 
 
@@ -44,37 +47,52 @@ class IncidencePrediction(HyperedgePrediction):
     logit_outputs = ("model", "hard")
     averaged_outputs = ("completions",)
 
+    @property
+    def _sizes(self) -> GraphSizes:
+        held_out, timed_rows = self.spec["valid_rows"], self.spec["timed_rows"]
+        return replace(super()._sizes, held_out=held_out, timed_rows=timed_rows)
+
     def build_model(self) -> IncidenceModel:
-        sizes = replace(
-            self._sizes, held_out=self.spec["valid_rows"], timed_rows=self.spec["timed_rows"]
-        )
-        return IncidenceModel(self.config, sizes, self.spec.get("embedded_nodes", sizes.set_size))
+        sizes = self._sizes
+        return WholeModel(self.config, sizes, self.spec.get("embedded_nodes", sizes.set_size))
 
     def start(self, model: IncidenceModel, read: Callable[[str], pa.Table]) -> None:
         model.stored.hold_out(NodeSets.from_column(read("valid")["members"]))
         super().start(model, read)  # It caches the buffers.
+        self._fit_features(model)
+
+    def _fit_features(self, model: IncidenceModel) -> None:
         if model.reduction:
-            model.reduction.fit_scales(model.stored.given_features()[: model.stored.known_nodes])
+            known = model.stored.known_nodes
+            nodes = np.arange(0, known, 1 + known // NODES_FOR_FITTING)
+            model.reduction.fit_scales(model.stored.features_of(nodes))
 
     def collate_step(
         self, parts: list[pa.Table], model: IncidenceModel, step: Step
     ) -> list[IncidenceBatch]:
-        targets, known = StepTargets(model.view, step.seed), model.stored.known_nodes
-        view = targets.view(step.all_rows())
-        sampler = NegativeSampler(model.stored.node_types[:known], view.graph.keys)
-        sampler, nodes = (
-            sampler.matched(view.of_nodes.sizes[:known] > 0, known),
-            model.input_from(view),
-        )
-        each = [Rivals.of(model, view, *targets.of(rows), step.seed) for rows in parts]
-        return [r.batch(nodes, r.for_training(sampler, step.seed), view.graph.keys) for r in each]
+        targets = self._step_targets(model, step.seed)
+        of_all_ranks, _ = targets.of(step.all_rows())
+        view = targets.view(of_all_ranks)
+        sampler, batches = view.step_sampler(self._trained_part(of_all_ranks, step.seed)), []
+        for positives, numbers in map(targets.of, parts):
+            rivals = Rivals.of(
+                model, view, self._trained_part(positives, step.seed), numbers, step.seed
+            )
+            batches.append(rivals.batch(rivals.for_training(sampler, step.seed), view.keys)[0])
+        return batches
+
+    def _step_targets(self, model: IncidenceModel, seed: int) -> StepTargets[Any]:
+        return StepTargets(model.view, seed)
+
+    def _trained_part(self, targets: NodeSets, seed: int) -> NodeSets:
+        return targets
 
     def collate(
         self, rows: pa.Table, model: IncidenceModel, bucketed: bool = False
     ) -> IncidenceBatch:
         rivals = self._rivals(rows, model)
         if not (len(rows) or "negatives" in rows.column_names):
-            return rivals.batch(model.whole_input, [])
+            return rivals.batch([])[0]
         papers, stored = self._stored_negatives(rows, model)
         if RIVALS in rows.column_names:
             others = _cut(NodeSets.from_column(rows[RIVALS]), rivals.positives)
@@ -93,13 +111,7 @@ class IncidencePrediction(HyperedgePrediction):
 
     def _others(self, rivals: Rivals) -> Block:
         """A held-out row's hard negatives and, once training has ended, its completions."""
-        stored, positives = rivals.model.stored, rivals.positives
-        # Validation knows nothing of the test split, not even its nodes.
-        count = (
-            None if positives.members.max(initial=0) >= stored.known_nodes else stored.known_nodes
-        )
-        sampler = NegativeSampler(stored.node_types[:count], stored.seen_keys)
-        sampler = sampler.matched(stored.is_trained[:count], stored.known_nodes)
+        sampler = rivals.model.stored.held_out_sampler(rivals.positives.members)
         parts = rivals.negatives(sampler, HELD_OUT.negatives, self._seed)
         if self.spec.get("reports_completion"):
             parts.append(rivals.completed(rivals.retrieved))
@@ -169,27 +181,31 @@ class IncidencePrediction(HyperedgePrediction):
 
     def logits(self, model: IncidenceModel, sets: NodeSets, added: Array | None = None) -> Tensor:
         places = np.zeros(len(sets), np.int64) if added is None else added
-        candidates = model.candidates(model.view, sets, places)
-        batch = IncidenceBatch(model.whole_input, candidates, torch.zeros(0), count=0)
+        batch, _ = model.batch(model.view, sets, places)
         return model(batch)[:, 0, int(added is not None)]
 
     def completion_chances(self, logits: Tensor) -> Tensor:
         return logits.softmax(1)
 
-    def _node_vectors(self, model: IncidenceModel) -> Tensor:
-        return model.encoder(model.whole_input)
+    def _node_vectors(self, model: IncidenceModel, nodes: Array) -> Tensor:
+        around = model.view.around(model.stored.in_model(nodes))
+        return model.encode(model.encoder_input(model.view, around))[around.rows]
 
     def on_graph(
         self, model: IncidenceModel, graph: Listing, warn: Callable[[str], None]
     ) -> tuple[Self, IncidenceModel]:
-        newer = newer_graph(graph, self.spec, model.stored, warn)
-        embedded = {"embedded_nodes": len(model.embedding_rows), "valid_rows": 0}
-        task = type(self)(self.spec | newer.spec | embedded)
+        return self._within(model, newer_graph(graph, self.spec, self.names, model.stored, warn))
+
+    def _within(self, model: IncidenceModel, newer: NewerGraph) -> tuple[Self, IncidenceModel]:
+        spec = self.spec | names_in_spec(newer.nodes) | {"sizes": newer.sizes, "valid_rows": 0}
+        spec["embedded_nodes"] = len(model.embedding_rows)
+        spec["timed_rows"] = len(newer.hyperedges) * bool(spec["timed_rows"])
+        task = type(self)(spec)
         other = task.build_model().eval()
         other.stored.fill(newer.nodes, newer.hyperedges)
         weights = {k: v for k, v in model.state_dict().items() if not k.startswith("stored.")}
         other.load_state_dict(weights, strict=False)
-        other.embedding_rows = newer.embedding_rows
+        other.embedding_rows = np.r_[newer.numbers, [-1] * len(spec["types"])]
         return task, other
 
     def _following(

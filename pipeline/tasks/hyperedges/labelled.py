@@ -10,6 +10,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from pipeline.tasks.hyperedges.candidates import NodeLookup
+from pipeline.tasks.hyperedges.names import NodeNames
 from pipeline.tasks.hyperedges.stored import StoredGraph
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
@@ -62,7 +63,7 @@ def listing_like_training(graph: str | Mapping[str, Any], spec: dict[str, Any]) 
 
 
 def read_labelled(
-    path: str, split: str, spec: dict[str, Any], stored: StoredGraph
+    path: str, split: str, spec: dict[str, Any], names: NodeNames, model: Any
 ) -> Iterator[Converted]:
     """Splits the training files as training did. Other files give their own split, or every row."""
     trained = spec["data"]
@@ -70,7 +71,9 @@ def read_labelled(
     settings = source.settings
     if source.checksums()[0] != trained["content"]:
         remark = None if "split" in source.listing.hyperedges else ALL_ROWS_SCORED.format(path)
-        yield replace(_by_name(source.listing, split, spec, stored, settings.seed), remark=remark)
+        lookup = NodeLookup(spec, names, model.stored.node_types)
+        found = _by_name(source.listing, split, spec, lookup, model.stored, settings.seed)
+        yield replace(found, remark=remark)
         return
     if settings.split == "time" and "time" not in source.listing.hyperedges:
         raise UserError(f"{path} is now split by time in another way; evaluate on its shards")
@@ -82,10 +85,14 @@ def read_labelled(
 
 
 def _by_name(
-    listing: Listing, split: str, spec: dict[str, Any], stored: StoredGraph, seed: int
+    listing: Listing,
+    split: str,
+    spec: dict[str, Any],
+    lookup: NodeLookup,
+    stored: StoredGraph,
+    seed: int,
 ) -> Converted:
     types, members, roles = stored.node_types, listing.members, listing.roles
-    lookup = NodeLookup(spec, types)
     is_prefixed = "type" in members and not roles and any(spec["types"])
     spellings = members["type"] + ":" + members["name"] if is_prefixed else members["name"]
     names: list[list[str]] = [[] for _ in range(len(listing.hyperedges))]

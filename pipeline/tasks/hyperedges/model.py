@@ -19,7 +19,7 @@ from pipeline.config.model import ModelSettings
 from pipeline.tasks.hyperedges.batch import CandidateBatch, NodeInput, node_input
 from pipeline.tasks.hyperedges.graph import DEGREES, EVIDENCE_WIDTH
 from pipeline.tasks.hyperedges.stored import GraphSizes, StoredGraph
-from pipeline.tasks.hyperedges.view import GraphView
+from pipeline.tasks.hyperedges.whole_view import WholeView
 from pipeline.tasks.set_layers import build_set_layer, run_set_layers, scoring_mlp
 from preprocess.shards.columns import Array
 
@@ -52,7 +52,7 @@ class HyperedgeModel(nn.Module):
         return node_input(self.stored.graph, counts, roles, self.settings)
 
     @property
-    def view(self) -> GraphView:
+    def view(self) -> WholeView:
         return self.stored.view
 
     @cached_property

@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from pipeline.tasks.hyperedges.stored import StoredGraph
+from pipeline.tasks.hyperedges.names import NodeNames
+from pipeline.tasks.hyperedges.nodes import ModelNodes
 from preprocess.common.errors import UserError
 from preprocess.shards.columns import Array, column_matrix, matrix_column
 from preprocess.sources.hypergraphs.listing import FEATURE, Listing
@@ -24,24 +25,32 @@ from preprocess.tables.csv_table import listed
 class NewerGraph(NamedTuple):
     nodes: pa.Table
     hyperedges: pa.Table
-    spec: dict[str, Any]  # the keys that describe the hypergraph
-    embedding_rows: Array  # [N + types] each node's number in training, or -1
+    sizes: dict[str, int]  # as in a spec
+    numbers: Array  # [N] each node's number in training, or -1
 
 
 def newer_graph(
-    listing: Listing, spec: dict[str, Any], stored: StoredGraph, warn: Callable[[str], None]
+    listing: Listing,
+    spec: dict[str, Any],
+    trained: NodeNames,
+    stored: ModelNodes,
+    warn: Callable[[str], None],
 ) -> NewerGraph:
     listing, known = _with_roles(listing, spec["roles"]), stored.known_nodes
     features = [FEATURE + name for name in spec["features"]]
     types = [spec["types"][number] for number in stored.node_types[:known]]
+    old_names, old_aliases = (each.column[:known].to_pylist() for each in trained)
     if not len(listing.nodes) and (
-        features or spec["aliases"] or (any(types) and "type" not in listing.members)
+        features or any(old_aliases) or (any(types) and "type" not in listing.members)
     ):
         warn("The hypergraph has no table of nodes, so that of training is used.")
-        trained = {"name": spec["names"][:known], "alias": spec["aliases"][:known] or ""}
-        nodes = pd.DataFrame(trained | ({"type": types} if any(types) else {}))
-        values = pd.DataFrame(stored.given_features()[:known].numpy(), columns=features)
-        listing = replace(listing, nodes=nodes.join(values))
+        nodes = pd.DataFrame({"name": old_names, "alias": old_aliases})
+        nodes = nodes.assign(type=types) if any(types) else nodes
+        if features:
+            nodes = nodes.join(
+                pd.DataFrame(stored.features_of(np.arange(known)).numpy(), columns=features)
+            )
+        listing = replace(listing, nodes=nodes)
     if missing := [name.removeprefix(FEATURE) for name in features if name not in listing.nodes]:
         raise UserError(f"the model reads the node features {listed(missing)}, which are missing")
     read = listing.nodes[[*listing.nodes.filter(["name", "alias", "type"]), *features]]
@@ -56,7 +65,7 @@ def newer_graph(
     if rejected:
         first = rejected[0]
         warn(f"{len(rejected):,} hyperedge(s) are not used. Row {first.row}: {first.reason}.")
-    names, aliases = (table[key].to_pylist() for key in ("name", "alias"))
+    names = table["name"].to_pylist()
     kinds = [about["types"][number] for number in table["type"].to_numpy()]
     if unknown := sorted({*kinds} - {*spec["types"]}) if any(spec["types"]) else []:
         raise UserError(f"the model knows no node type {listed(unknown)}")
@@ -64,7 +73,7 @@ def newer_graph(
     table = table.drop_columns("type").append_column(
         "type", pa.array(pd.Index(spec["types"]).get_indexer(kinds))
     )
-    numbers = {node: number for number, node in enumerate(zip(types, spec["names"], strict=False))}
+    numbers = {node: number for number, node in enumerate(zip(types, old_names, strict=True))}
     rows = [numbers.get(node, -1) for node in zip(kinds, names, strict=True)]
     if len(rows) == rows.count(-1):
         warn("The hypergraph has no node of training's. Are the names written in the same way?")
@@ -73,18 +82,16 @@ def newer_graph(
     distinct, _ = NodeSets.from_column(hyperedges["members"]).distinct()
     sizes = dict.fromkeys(["nodes", "known_nodes"], len(names))
     sizes |= {"hyperedges": len(distinct), "members": len(distinct.members)}
-    described: dict[str, Any] = {"names": names, "aliases": aliases * any(aliases), "sizes": sizes}
-    described["timed_rows"] = len(hyperedges) * bool(spec["timed_rows"])
-    return NewerGraph(table, hyperedges, described, np.array(rows + [-1] * len(spec["types"])))
+    return NewerGraph(table, hyperedges, sizes, np.array(rows))
 
 
 def _with_known_features(
-    nodes: pa.Table, numbers: Array, stored: StoredGraph, warn: Callable[[str], None]
+    nodes: pa.Table, numbers: Array, stored: ModelNodes, warn: Callable[[str], None]
 ) -> pa.Table:
     """A node without features gets those that it had in training, under its number [N]."""
     features = column_matrix(nodes["features"]).copy()
     is_filled = np.isnan(features).all(1) & (numbers >= 0)
-    features[is_filled] = stored.given_features().numpy()[numbers[is_filled]]
+    features[is_filled] = stored.features_of(numbers[is_filled]).numpy()
     if count := int((np.isnan(features).all(1) & (numbers < 0)).sum()):
         warn(f"{count:,} new node(s) have no features.")
     return nodes.drop_columns("features").append_column("features", matrix_column(features))

@@ -12,6 +12,7 @@ from scipy.special import expit
 
 from pipeline.config.job import no_new_hyperedge
 from pipeline.tasks import Outputs
+from pipeline.tasks.hyperedges.names import Spellings
 from preprocess.shards.columns import Array
 from preprocess.sources.hypergraphs.names import join_members
 from preprocess.sources.hypergraphs.pairs import BASELINES
@@ -34,9 +35,11 @@ def metrics(outputs: Outputs, score_copies: bool) -> dict[str, float]:
     return found
 
 
-def write_predictions(names: list[str], outputs: Outputs, file: Path) -> None:
+def write_predictions(names: Spellings, outputs: Outputs, file: Path) -> None:
     """A line for each true hyperedge. The sampled negatives are no rows of the user's."""
-    members = np.split(np.array(names, object)[outputs["members"]], outputs["size"].cumsum())[:-1]
+    members = np.split(np.array(names.take(outputs["members"]), object), outputs["size"].cumsum())[
+        :-1
+    ]
     table = {
         "row": outputs["row"],
         "members": [*map(join_members, members)],

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.tasks.hyperedges.graph import TrainingGraph
-from pipeline.tasks.hyperedges.view import GraphView
+from pipeline.tasks.hyperedges.nodes import ModelNodes
+from pipeline.tasks.hyperedges.whole_view import WholeView
 from preprocess.shards.columns import Array, column_matrix
 from preprocess.sources.hypergraphs.node_sets import NodeSets
 from preprocess.sources.hypergraphs.splits import TIME
@@ -38,7 +39,7 @@ class GraphSizes:
         return self.known_nodes + self.types
 
 
-class StoredGraph(nn.Module):
+class StoredGraph(nn.Module, ModelNodes):
     members: Tensor
     sizes: Tensor
     copies: Tensor
@@ -85,32 +86,32 @@ class StoredGraph(nn.Module):
             standard = (features - features.mean(0)) / features.std(0)  # Masked where it is 0 / 0.
             self.features[:known] = torch.from_numpy(standard.filled(0))
 
-    def given_features(self) -> Tensor:
-        """[N, features] on the CPU, with NaN for a blank"""
-        return self.features.masked_fill(self.features == BLANK, torch.nan).cpu()
+    def in_model(self, nodes: Array) -> Array:
+        return np.asarray(self.arrays["places"][nodes])
+
+    def features_of(self, nodes: Array) -> Tensor:
+        given = self.features[torch.from_numpy(nodes)].cpu()
+        return given.masked_fill(given == BLANK, torch.nan)
 
     def hold_out(self, valid: NodeSets) -> None:
         self.held_out.copy_(torch.from_numpy(valid.keys().view(np.int64)))
 
     @cached_property
     def seen_keys(self) -> Array:
-        """The sorted keys of the hyperedges of training and validation."""
         return np.union1d(self.graph.keys, self.arrays["held_out"].view(np.uint64))
 
     @cached_property
-    def view(self) -> GraphView:
-        return GraphView(
+    def view(self) -> WholeView:
+        return WholeView(
             self.graph, self.arrays["types"], self.known_nodes, self.arrays.get("history")
         )
 
     @cached_property
     def node_types(self) -> Array:
-        """The type of every node, known or not."""
         return self.arrays["types"][self.arrays["places"]]
 
     @cached_property
     def is_trained(self) -> Array:
-        """Whether each node, known or not, is in a training hyperedge."""
         return self.graph.hyperedges.covers(len(self.places))
 
     @cached_property

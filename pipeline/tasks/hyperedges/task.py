@@ -1,7 +1,9 @@
 """Hyperedge prediction: binary classification of true hyperedges against sampled negatives."""
 
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +26,8 @@ from pipeline.tasks.hyperedges.labelled import (
     source_like_training,
 )
 from pipeline.tasks.hyperedges.model import HyperedgeModel
+from pipeline.tasks.hyperedges.names import NodeNames
+from pipeline.tasks.hyperedges.sampled.choice import samples
 from pipeline.tasks.hyperedges.stored import GraphSizes
 from preprocess.common.errors import UserError
 from preprocess.shards.columns import Array, column_matrix
@@ -34,6 +38,15 @@ from preprocess.sources.hypergraphs.listing import Listing
 from preprocess.sources.hypergraphs.negatives import NEGATIVES, NegativeSampler, with_negatives
 from preprocess.sources.hypergraphs.node_sets import NodeSets
 from preprocess.sources.hypergraphs.pairs import BASELINES
+
+EMBEDDED_AT_ONCE = 2**15
+_WHOLE = "pipeline.tasks.hyperedges.incidence_task:IncidencePrediction"
+_SAMPLED = "pipeline.tasks.hyperedges.sampled.task:SampledPrediction"
+
+
+def names_in_spec(nodes: pa.Table) -> dict[str, list[str]]:
+    aliases = nodes["alias"].to_pylist()
+    return {"names": nodes["name"].to_pylist(), "aliases": aliases * any(aliases)}
 
 
 class HyperedgePrediction(Task[Any]):
@@ -47,11 +60,9 @@ class HyperedgePrediction(Task[Any]):
     data_keys = ("names", "aliases")
 
     def __new__(cls, spec: dict[str, Any] | None = None) -> Any:
-        """This class trains the paper's model, and a subclass the incidence model."""
+        """This class trains the paper's model, and its subclasses the incidence model."""
         if cls is HyperedgePrediction and spec and spec["architecture"].get("kind") == "incidence":
-            from pipeline.tasks.hyperedges.incidence_task import IncidencePrediction
-
-            return super().__new__(IncidencePrediction)
+            return super().__new__(pkgutil.resolve_name(_SAMPLED if "fanout" in spec else _WHOLE))
         return super().__new__(cls)
 
     def __init__(self, spec: dict[str, Any]) -> None:
@@ -69,6 +80,7 @@ class HyperedgePrediction(Task[Any]):
             "architecture": job.model.model_dump(),
             "score_copies": job.train.score_copies,
             "match_negatives": not job.train.score_copies,  # The paper does not.
+            **({"fanout": job.train.fanout} if samples(job, manifest) else {}),
             "valid_rows": manifest.rows["valid"],
             "timed_rows": manifest.rows["train"] * manifest.description.get("timed", False),
             "has_unseen_nodes": manifest.description.get("matched_negatives", False),
@@ -84,6 +96,10 @@ class HyperedgePrediction(Task[Any]):
             },
         }
 
+    @cached_property
+    def names(self) -> NodeNames:
+        return NodeNames.of_lists(self.spec["names"], self.spec["aliases"])
+
     @property
     def _sizes(self) -> GraphSizes:
         counts = {key: len(self.spec[key]) for key in ("types", "features")}
@@ -94,10 +110,13 @@ class HyperedgePrediction(Task[Any]):
 
     def start(self, model: Any, read: Callable[[str], pa.Table]) -> None:
         nodes = read(NODES)
-        aliases = nodes["alias"].to_pylist()
-        self.spec |= {"names": nodes["name"].to_pylist(), "aliases": aliases * any(aliases)}
+        self.spec |= names_in_spec(nodes)
         model.stored.fill(nodes, read("train"))
-        if self.match_negatives:  # Refuses shards that lack them before training starts.
+        self._require_negatives(model, read)
+
+    def _require_negatives(self, model: Any, read: Callable[[str], pa.Table]) -> None:
+        """Refuses shards that lack the matched ones before training starts."""
+        if self.match_negatives:
             self._negatives_prefix(read("valid"), model)
 
     def collate(self, rows: pa.Table, model: Any, bucketed: bool = False) -> Any:
@@ -122,7 +141,7 @@ class HyperedgePrediction(Task[Any]):
 
     def _negatives_prefix(self, rows: pa.Table, model: Any) -> str:
         """Chooses between the paper's negatives and the matched ones."""
-        if not self.match_negatives or model.stored.is_trained.all():
+        if not self.match_negatives or model.stored.all_are_trained:
             return ""
         if MATCHED + "negatives" not in rows.column_names:
             raise UserError(
@@ -173,7 +192,7 @@ class HyperedgePrediction(Task[Any]):
         return "aupr" if self.score_copies == other.score_copies else "new_aupr"
 
     def write_artifacts(self, split: str, outputs: Outputs, folder: Path) -> list[str]:
-        reports.write_predictions(self.spec["names"], outputs, folder / f"{split}.csv")
+        reports.write_predictions(self.names.names, outputs, folder / f"{split}.csv")
         curves = folder / f"precision-recall-{split}.png"
         reports.plot_curves(split, outputs, self.score_copies, curves)
         return []
@@ -203,7 +222,7 @@ class HyperedgePrediction(Task[Any]):
         )
 
     def predictor(self, model: Any) -> Prediction:
-        lookup = NodeLookup(self.spec, model.stored.node_types)
+        lookup = NodeLookup(self.spec, self.names, model.stored.node_types)
 
         @torch.inference_mode()
         def predict(columns: Columns) -> Columns:
@@ -213,21 +232,24 @@ class HyperedgePrediction(Task[Any]):
 
         return Prediction(lookup.columns_in, predict)
 
-    def _node_vectors(self, model: Any) -> Tensor:
+    def _node_vectors(self, model: Any, nodes: Array) -> Tensor:
         empty = np.zeros(0, np.int64)
-        return model.encode(self._batches(model, [NodeSets(empty, empty)])[0])[1]
+        vectors = model.encode(self._batches(model, [NodeSets(empty, empty)])[0])[1]
+        return vectors[model.stored.in_model(nodes)]
 
     @torch.inference_mode()
     def embeddings(self, model: Any) -> Columns:
-        spec, vectors = self.spec, self._node_vectors(model)
-        columns = {"node": spec["names"]}
+        spec, count = self.spec, len(model.stored.node_types)
+        parts = np.array_split(np.arange(count), 1 + count // EMBEDDED_AT_ONCE)
+        vectors = torch.cat([self._node_vectors(model, nodes) for nodes in parts])
+        columns = {"node": self.names.names.column.to_pylist()}
         if any(spec["types"]):
             columns["type"] = [spec["types"][number] for number in model.stored.node_types]
-        channels = vectors[model.stored.places].T.numpy()
+        channels = vectors.T.numpy()
         return columns | {f"embedding_{i}": list(values) for i, values in enumerate(channels)}
 
     def labelled_rows(self, path: str, split: str, model: Any) -> Iterator[Converted]:
-        return read_labelled(path, split, self.spec, model.stored)
+        return read_labelled(path, split, self.spec, self.names, model)
 
     def labelled_rows_like(
         self,
@@ -261,7 +283,7 @@ class HyperedgePrediction(Task[Any]):
     def _nodes(self, model: Any) -> list[tuple[str, str]]:
         """The type and the name of each node."""
         types = [self.spec["types"][number] for number in model.stored.node_types]
-        return [*zip(types, self.spec["names"], strict=True)]
+        return [*zip(types, self.names.names.column.to_pylist(), strict=True)]
 
     def training_source(self, path: str) -> Source:
         return source_like_training(path, self.spec["data"])

@@ -9,17 +9,18 @@ from functools import cached_property
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.sparse import csr_array, diags_array
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from pipeline.tasks.node_features import FeatureScales
 
-MAX_CHANNELS, NODES_FOR_FITTING = 128, 2**14
+MAX_CHANNELS = 128
 
 
 def unit_rows(matrix: csr_array) -> csr_array:
     lengths = np.sqrt(matrix.power(2).sum(1))
-    return (diags_array(1 / lengths.clip(min=1e-12)) @ matrix).tocsr()
+    scales = (1 / lengths.clip(min=1e-12)).repeat(np.diff(matrix.indptr))
+    return csr_array((matrix.data * scales, matrix.indices, matrix.indptr), matrix.shape)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,6 @@ class FeatureReduction(FeatureScales):
         self.register_buffer("components", torch.eye(count, min(count, MAX_CHANNELS)))
 
     def fit_scales(self, numbers: Tensor) -> None:
-        numbers = numbers[:: 1 + len(numbers) // NODES_FOR_FITTING]
         super().fit_scales(numbers)
         rarity = ((1 + len(numbers)) / (0.5 + numbers.nan_to_num().count_nonzero(0))).log()
         self.weights.copy_(rarity * self.is_sparse)

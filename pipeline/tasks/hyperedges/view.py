@@ -1,129 +1,137 @@
-"""The hypergraph as one step sees it: without its targets and their copies, or as it was earlier.
+"""What a step may ask of the hypergraph: without its targets and their copies, or as it was
+earlier. `WholeView` answers exactly, and `SampledView` from capped samples.
 
-Shape letters: N nodes of the model's set, S distinct hyperedges, M their members, Z nonzero pairs,
-D channels of a node's vector.
+Shape letters: N nodes, A nodes or keys that are asked about, P pairs, T candidates, M their
+members, R rows of a table of nodes, D channels of a node's vector.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
-import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from hot import Incidences
-from pipeline.tasks.hyperedges.graph import TrainingGraph
 from pipeline.tasks.hyperedges.vectors import NodeVectors
-from preprocess.shards.columns import Array, positions_in_runs
-from preprocess.sources.hypergraphs.node_sets import MAX_PARTNERS, NodeSets, find
+from preprocess.shards.columns import Array
+from preprocess.sources.hypergraphs.negatives import NegativeSampler
+from preprocess.sources.hypergraphs.node_sets import MappedKeys, NodeSets
 
-SMOOTHING_HOPS = 3
 HALF_LIVES = np.array([[0.04], [0.2]])  # of a recent copy's weight, in shares of the history
 
 
 @dataclass(frozen=True)
-class GraphView:
-    graph: TrainingGraph
-    types: Array  # [N]
-    known_nodes: int  # The others stand for nodes that only the test split names.
-    history: Array | None = None  # the hyperedge of each copy so far, in the order of time
-    vectors: NodeVectors | None = None
-    hidden: NodeSets | None = None  # for a hypergraph without a history
+class Surroundings:
+    """Tables about some nodes. They may have rows for others too."""
 
-    @cached_property
-    def copies(self) -> Array:
-        """[S] with 0 for a hyperedge that cannot be seen"""
-        if self.history is not None:
-            return np.bincount(self.history, minlength=len(self.graph.keys))
-        is_hidden = np.isin(self.graph.keys, self.hidden.keys()) if self.hidden else False
-        return np.where(is_hidden, 0, self.graph.copies)
+    rows: Array  # [A] each node's row
+    degrees: Array  # [R, 3] log(1 + x) of its hyperedges, their copies, and its neighbours
+    recent: Array  # [R, 2] its copies by `recency`, or [R, 0] without times
+    closest: csr_array  # [R, N] as `View.closest_rows`, with less weight on hubs
+    vectors: NodeVectors | None
+    smoothed: Tensor | None  # [R, D] of length 1
 
-    @cached_property
-    def is_visible(self) -> Array:
-        return self.copies > 0
 
-    @cached_property
+class Likeness(NamedTuple):
+    """Vectors for finding the nodes whose features are most like a query's."""
+
+    asked: Tensor  # [A, D]
+    nodes: Array  # [R] those that may be found
+    vectors: Tensor  # [R, D]
+
+
+def recency(places: Array, moment: int) -> Array:
+    """[2, any] the weights of copies at these places in the history, for each of `HALF_LIVES`"""
+    return np.asarray(0.5 ** ((1 - places / max(moment - 1, 1)) / HALF_LIVES))
+
+
+def hub_discount(log_degrees: Array) -> Array:
+    """A shared neighbour says less if it has met everyone."""
+    return np.asarray(1 / np.sqrt(1 + log_degrees**2))
+
+
+class View(ABC):
+    second_hops: int | None = None  # the most neighbours of a query whose own are retrieved
+
+    @property
+    @abstractmethod
+    def types(self) -> Array:
+        """[N]"""
+
+    @property
+    @abstractmethod
+    def has_times(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def keys(self) -> Array | MappedKeys:
+        """Of all training hyperedges, visible or not."""
+
+    @abstractmethod
+    def without(self, hidden: NodeSets) -> Self:
+        """For a hypergraph without times."""
+
+    @abstractmethod
+    def before(self, moment: int) -> Self:
+        """For one with times. The moment is a place in the history."""
+
+    @abstractmethod
+    def arrivals(self) -> tuple[NodeSets, Array]:
+        """The hyperedges, or a random sample of them, and the places at which they first appear."""
+
+    @property
+    @abstractmethod
     def hyperedges(self) -> NodeSets:
-        return self.graph.hyperedges.take(np.flatnonzero(self.is_visible))
+        """The visible ones, or a random sample of them."""
 
-    @cached_property
-    def of_nodes(self) -> NodeSets:
-        """Each node's indices in `hyperedges`."""
-        members, owners = self.hyperedges.members, self.hyperedges.owners
-        degrees = np.bincount(members, minlength=self.graph.nodes)
-        return NodeSets(owners[members.argsort(kind="stable")], degrees)
+    @property
+    @abstractmethod
+    def popular(self) -> Array:
+        """The known nodes, or the first of them, by falling degree."""
 
-    @cached_property
-    def counts(self) -> Array:
-        """[2, Z]"""
-        if self.history is not None:
-            return self._weighted(np.stack([self.is_visible, self.copies]))
-        return self.graph.counts_without(self.hidden) if self.hidden else self.graph.counts
+    @abstractmethod
+    def degrees_of(self, nodes: Array) -> Array:
+        """[A] each node's visible hyperedges"""
 
-    @cached_property
-    def recent_counts(self) -> Array:
-        """[2, Z] of the copies, whose weights halve with each of `HALF_LIVES`"""
-        assert self.history is not None
-        weights = 0.5 ** (np.linspace(1, 0, len(self.history)) / HALF_LIVES)
-        return self._weighted(
-            np.stack([np.bincount(self.history, w, len(self.copies)) for w in weights])
-        )
+    @abstractmethod
+    def neighbours_of(self, nodes: Array, below: Callable[[Array], Array]) -> Array:
+        """[A] a random member of a random hyperedge of each node. `below` draws under limits."""
 
-    @cached_property
-    def degrees(self) -> Array:
-        """[N, 3] as `TrainingGraph.degrees`"""
-        return self.graph.degrees(self.counts)
-
-    @cached_property
-    def pair_counts(self) -> csr_array:
-        """[N, N] log(1 + x) of the hyperedges that two different nodes share."""
-        return self._pairs(~self.graph.is_diagonal)
-
-    @cached_property
-    def closest(self) -> csr_array:
-        """`pair_counts` with only the largest of each row, so that a hub costs no more."""
-        first, is_kept = self.graph.first, (self.counts[0] > 0) & ~self.graph.is_diagonal
-        crowded = np.flatnonzero(is_kept & (np.bincount(first, is_kept) > MAX_PARTNERS)[first])
-        crowded = crowded[np.lexsort([*-self.counts[::-1, crowded], first[crowded]])]
-        is_kept[crowded] = positions_in_runs(np.bincount(first[crowded])) < MAX_PARTNERS
-        return self._pairs(is_kept)
-
-    @cached_property
-    def incidences(self) -> Incidences:
-        members, sizes = map(torch.from_numpy, (self.hyperedges.members, self.hyperedges.sizes))
-        return Incidences.of(self.graph.nodes, members.new_zeros(2, 0), members, sizes)
-
-    @cached_property
-    def smoothed_vectors(self) -> Tensor:
-        """[N, D] of length 1"""
-        assert self.vectors
-        smoothed = self.incidences.smoothed(self.vectors.reduced, SMOOTHING_HOPS)
-        return torch.nn.functional.normalize(smoothed)
-
+    @abstractmethod
     def copies_of(self, keys: Array) -> Array:
-        """How often the visible hyperedges hold each of these sets."""
-        index = find(self.graph.keys, keys)
-        return self.copies[index] * (index >= 0)
+        """[A] how often the visible hyperedges hold each of these sets"""
 
-    def count_one_larger(self, keys: Array) -> Array:
-        """For each of these sets, the number of hyperedges that are that set and one more node."""
-        smaller, _ = self.graph.without_each_member
-        first, last = (smaller.searchsorted(keys, side) for side in ("left", "right"))
-        return self._visible_before[last] - self._visible_before[first]
+    @abstractmethod
+    def counts_of(self, first: Array, second: Array) -> Array:
+        """[2, P] the hyperedges that two nodes share, and their copies. With times, two more rows
+        count the copies by `recency`."""
 
     def have_met(self, first: Array, second: Array) -> Array:
-        return self.graph.counts_at(self.counts, first, second)[0] > 0
+        return np.asarray(self.counts_of(first, second)[0] > 0)
 
-    @cached_property
-    def _visible_before(self) -> Array:
-        return np.r_[0, self.is_visible[self.graph.without_each_member[1]].cumsum()]
+    @abstractmethod
+    def count_one_larger(self, sets: NodeSets) -> tuple[Array, Array]:
+        """The hyperedges that are a set and one more node: [M] for each set without one of its
+        members, and [T] for the whole."""
 
-    def _weighted(self, weights: Array) -> Array:
-        return self.graph.weighted(np.flatnonzero(self.is_visible), weights[:, self.is_visible])
+    @abstractmethod
+    def pair_rows(self, nodes: Array) -> csr_array:
+        """[A, N] log(1 + x) of the hyperedges that each node shares with another"""
 
-    def _pairs(self, is_wanted: Array) -> csr_array:
-        graph, kept = self.graph, np.flatnonzero(is_wanted & (self.counts[0] > 0))
-        starts = kept.searchsorted(np.r_[graph.starts, len(is_wanted)])
-        shape = graph.nodes, graph.nodes
-        return csr_array((np.log1p(self.counts[0, kept]), graph.second[kept], starts), shape)
+    @abstractmethod
+    def closest_rows(self, nodes: Array) -> csr_array:
+        """`pair_rows` with few enough entries in a row that a hub costs no more."""
+
+    @abstractmethod
+    def around(self, nodes: Array) -> Surroundings: ...
+
+    @abstractmethod
+    def likeness(self, nodes: Array) -> Likeness | None:
+        """None without features."""
+
+    @abstractmethod
+    def step_sampler(self, targets: NodeSets) -> NegativeSampler:
+        """For the negatives of a step with these targets. A node whose hyperedges are all out of
+        sight looks unseen, so it is matched as one."""

@@ -1,0 +1,107 @@
+"""The training hypergraph as it lies in its shards. A process holds a few numbers for each node.
+
+Shape letters: N nodes, A those that are asked about, F features.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from pipeline.tasks.hyperedges.nodes import ModelNodes
+from preprocess.shards.columns import Array, column_matrix, positions_in_runs
+from preprocess.shards.csr import Csr, Values
+from preprocess.shards.format import HYPEREDGES, INCIDENCES, NODES
+from preprocess.shards.reader import Split
+from preprocess.sources.hypergraphs.index import KEY, PLACES
+from preprocess.sources.hypergraphs.node_sets import NodeSets, find
+
+POPULAR, LEAST_OF_A_TYPE = 4096, 128
+DRAWABLE = 2**15  # hyperedges. They are sorted by a hash, so the first are a random sample.
+
+
+class EitherKeys(NamedTuple):
+    """Its `find` only tells whether one of the two has a key."""
+
+    mapped: Values
+    others: Array  # sorted
+
+    def find(self, values: Array) -> Array:
+        return np.asarray(np.maximum(self.mapped.find(values), find(self.others, values)))
+
+
+class MappedGraph(ModelNodes):
+    def __init__(self, tables: Mapping[str, Split], known_nodes: int, is_ordered: bool) -> None:
+        """`tables` are those of `sources.hypergraphs.index`, the nodes, and perhaps `valid`."""
+        self.known_nodes, self.is_ordered, self._tables = known_nodes, is_ordered, tables
+        self.nodes, hyperedges = joined(tables[NODES]), joined(tables[HYPEREDGES])
+        self.of_nodes = Csr(joined(tables[INCIDENCES])["hyperedges"])
+        self.members, self.keys = Csr(hyperedges["members"]), Values(hyperedges[KEY])
+        self.copies = Values(hyperedges["copies"])
+        self.places = Csr(hyperedges[PLACES]) if PLACES in hyperedges.column_names else None
+        self.rows = int(pc.sum(hyperedges["copies"]).as_py())
+
+    @cached_property
+    def node_types(self) -> Array:
+        return np.asarray(self.nodes["type"].to_numpy().astype(np.int32))
+
+    @cached_property
+    def degrees(self) -> Array:
+        """[N] each node's hyperedges"""
+        lists = joined(self._tables[INCIDENCES])["hyperedges"]
+        return np.asarray(pc.list_value_length(lists).to_numpy())
+
+    @cached_property
+    def is_trained(self) -> Array:
+        return self.degrees > 0
+
+    @cached_property
+    def seen_keys(self) -> EitherKeys:
+        valid = self._tables["valid"].tables if "valid" in self._tables else []
+        keys = [NodeSets.from_column(table["members"]).keys() for table in valid]
+        return EitherKeys(self.keys, np.sort(np.concatenate([np.zeros(0, np.uint64), *keys])))
+
+    @cached_property
+    def by_type(self) -> NodeSets:
+        """The known nodes of each type."""
+        types = self.node_types[: self.known_nodes]
+        return NodeSets(types.argsort(kind="stable"), np.bincount(types))
+
+    @cached_property
+    def popular(self) -> Array:
+        """The known nodes of highest degree, with some of each type, by falling degree."""
+        degrees, types = self.degrees[: self.known_nodes], self.node_types[: self.known_nodes]
+        counts = np.bincount(types)
+        each = max(LEAST_OF_A_TYPE, POPULAR // np.count_nonzero(counts))
+        nodes = np.lexsort([-degrees, types])[positions_in_runs(counts) < each]
+        return np.asarray(nodes[np.lexsort([nodes, -degrees[nodes]])])
+
+    @cached_property
+    def drawable(self) -> NodeSets:
+        """The first `DRAWABLE` hyperedges."""
+        return NodeSets(*self.members.whole(np.arange(min(DRAWABLE, len(self.members)))))
+
+    def first_places(self, hyperedges: Array) -> Array:
+        assert self.places is not None
+        return self.places.items(hyperedges, np.zeros(len(hyperedges), np.int64))
+
+    def in_model(self, nodes: Array) -> Array:
+        return nodes
+
+    def features_of(self, nodes: Array) -> Tensor:
+        distinct, index = np.unique(nodes, return_inverse=True)
+        return torch.from_numpy(column_matrix(self._features.take(distinct)["features"])[index])
+
+    @cached_property
+    def _features(self) -> Split:
+        return Split([table.select(["features"]) for table in self._tables[NODES].tables])
+
+
+def joined(split: Split) -> pa.Table:
+    """It copies only a column whose type differs between the shards."""
+    return pa.concat_tables(split.tables, promote_options="permissive")

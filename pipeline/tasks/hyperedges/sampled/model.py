@@ -1,0 +1,60 @@
+"""The incidence model on sampled neighbourhoods. Only the most popular nodes have embeddings, so
+its size does not depend on the hypergraph's.
+
+Shape letters: N nodes.
+"""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array, vstack
+
+from pipeline.config.model import ModelSettings
+from pipeline.tasks.hyperedges.incidence_model import IncidenceModel, Nodes
+from pipeline.tasks.hyperedges.sampled.mapped import POPULAR, MappedGraph
+from pipeline.tasks.hyperedges.sampled.view import Features, Neighbourhood, SampledView
+from pipeline.tasks.hyperedges.sampled.visible import Visible
+from pipeline.tasks.hyperedges.stored import GraphSizes
+from pipeline.tasks.hyperedges.vectors import NodeVectors, unit_rows
+from preprocess.shards.columns import Array
+
+
+class SampledModel(IncidenceModel):
+    stored: MappedGraph  # The task maps it.
+
+    def __init__(self, config: ModelSettings, sizes: GraphSizes, fanout: int) -> None:
+        super().__init__(config, sizes, POPULAR)
+        self._fanout, self._layers = fanout, config.layers
+
+    @cached_property
+    def embedding_rows(self) -> Array:
+        rows, popular = np.full(len(self.stored.degrees), -1, np.int16), self.stored.popular
+        rows[popular[:POPULAR]] = np.arange(min(POPULAR, len(popular)))
+        return rows
+
+    @cached_property
+    def view(self) -> SampledView:
+        features = Features(self._vectors_of, self.stored.popular) if self.reduction else None
+        return SampledView(Visible(self.stored), self._fanout, self._layers, features)
+
+    def _vectors_of(self, nodes: Array) -> NodeVectors:
+        assert self.reduction
+        return self.reduction.vectors(self.stored.features_of(nodes))
+
+    def encoder_input(self, view: SampledView, around: Neighbourhood) -> Nodes:
+        """A sender's input has its own embedding alone, since its neighbours were not sampled."""
+        nodes, (asked, columns) = around.nodes, around.met.shape
+        own = csr_array(
+            (around.degrees[:, 0], nodes, np.arange(len(nodes) + 1)), (len(nodes), columns)
+        )
+        counts = unit_rows(vstack([around.met + own[:asked], own[asked:]], "csr")).tocoo()
+        rows = self.embedding_rows[counts.col]
+        kept = np.flatnonzero((rows >= 0) & (counts.data > 0))
+        return Nodes(
+            around.blocks,
+            torch.from_numpy(view.types[nodes].astype(np.int64)),
+            self.numbers_of(around.degrees, around.vectors),
+            torch.from_numpy(counts.data[kept, None].astype(np.float32)),
+            torch.from_numpy(np.stack([counts.row[kept], rows[kept]]).astype(np.int64)),
+        )
