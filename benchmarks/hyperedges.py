@@ -48,7 +48,7 @@ def tree_inputs(batch: Any, model: Any) -> Array:
     sets = NodeSets(batch.candidates.members[0].numpy(), batch.candidates.sizes.numpy())
     values = batch.candidates.evidence[:, :EVIDENCE_WIDTH].numpy()
     if model.view.vectors:
-        values = np.c_[values, likeness(model.view.vectors.unit, sets)]
+        values = np.c_[values, likeness(model.view.vectors.for_cosines, sets)[1]]
     least, total, most = (f.reduceat(values, sets.starts) for f in (np.minimum, np.add, np.maximum))
     return np.c_[least, total / sets.sizes[:, None], most]
 

@@ -38,10 +38,12 @@ class Sample(NamedTuple):
 def sampled_places(rows: Array, sizes: Array, cap: Array | int, seed: int) -> tuple[Array, Array]:
     """[I] and [R]: up to `cap` ascending places below each size, and their counts. They are evenly
     spaced from a random start, so each is as likely as any other, and a hub costs only the cap."""
-    counts, spans = sizes.clip(max=cap), sizes.clip(1)
-    starts = below(seeded(rows, seed), spans).repeat(counts)
-    steps = positions_in_runs(counts) * sizes.repeat(counts)
-    return (starts + steps) // counts.repeat(counts), counts
+    counts = sizes.clip(max=cap)
+    places, cut = positions_in_runs(counts), np.flatnonzero(counts < sizes)
+    taken, is_cut = counts[cut], (counts < sizes).repeat(counts)
+    starts = below(seeded(rows[cut], seed), sizes[cut]).repeat(taken)
+    places[is_cut] = (starts + places[is_cut] * sizes[cut].repeat(taken)) // taken.repeat(taken)
+    return places, counts
 
 
 def sample(lists: Csr, rows: Array, cap: Array | int, seed: int) -> Sample:

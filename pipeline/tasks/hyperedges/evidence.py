@@ -12,7 +12,6 @@ from torch import Tensor
 
 from hot.operators import Rows, sum_rows
 from pipeline.tasks.hyperedges.graph import DEGREES, EVIDENCE_WIDTH, pair_evidence
-from pipeline.tasks.hyperedges.vectors import unit_rows
 from pipeline.tasks.hyperedges.view import Surroundings, View
 from preprocess.shards.columns import Array, cut_by_cost
 from preprocess.sources.hypergraphs.node_sets import MAX_PARTNERS, NodeSets, splitmix64
@@ -29,7 +28,6 @@ def evidence_width(has_features: bool, has_history: bool) -> int:
 def member_evidence(view: View, candidates: NodeSets, around: Surroundings) -> Array:
     """[M, `evidence_width`], given what is `around` the members. A candidate that is a hyperedge is
     left out of its own counts."""
-    unit = unit_rows(around.closest)
     costs = candidates.sizes * candidates.sizes.clip(max=MAX_PARTNERS)
     parts = [np.zeros((0, evidence_width(bool(around.vectors), view.has_times)), np.float32)]
     for start, stop in cut_by_cost(costs, PAIRS_AT_ONCE):
@@ -38,7 +36,7 @@ def member_evidence(view: View, candidates: NodeSets, around: Surroundings) -> A
         partners = sets.partners()
         counts = view.counts_of(sets.members[partners.owners], partners.members)
         columns = _of_hyperedges(view, sets, partners, counts[:2], around.degrees[rows.members])
-        columns += _of_neighbours(around.closest, unit, rows) + _of_features(around, rows)
+        columns += _of_neighbours(around.closest, rows) + _of_features(around, rows)
         if view.has_times:
             recent = pair_evidence(sets, partners, counts[2:])[:, :6]
             columns += [recent, np.log1p(around.recent[rows.members]) / 2]
@@ -66,9 +64,9 @@ def _of_hyperedges(
     ]
 
 
-def _of_neighbours(closest: csr_array, unit: csr_array, rows: NodeSets) -> list[Array]:
-    shared = likeness(closest, rows)
-    return [np.log1p(_COSINE_SCALE * shared), shared > 1e-6, _COSINE_SCALE * likeness(unit, rows)]
+def _of_neighbours(closest: csr_array, rows: NodeSets) -> list[Array]:
+    shared, cosines = likeness(closest, rows)
+    return [np.log1p(_COSINE_SCALE * shared), shared > 1e-6, _COSINE_SCALE * cosines]
 
 
 def _of_features(around: Surroundings, rows: NodeSets) -> list[Array]:
@@ -79,16 +77,22 @@ def _of_features(around: Surroundings, rows: NodeSets) -> list[Array]:
     count = torch.from_numpy(rows.sizes - 1)[owners, None]
     others: list[Tensor] = [(sum_rows(Rows(v), owners, len(rows))[owners] - v) / count for v in own]
     products = [(one * other).sum(1).numpy() for one in own for other in others]
-    sparse = np.sqrt(likeness(around.vectors.sparse, rows).clip(0))
+    sparse = np.sqrt(likeness(around.vectors.sparse, rows)[0].clip(0))
     return [_COSINE_SCALE * values for values in (*products, sparse)]
 
 
-def likeness(rows: csr_array, sets: NodeSets) -> Array:
-    """[M] the mean dot product of a member's row of [R, any] with the other members' rows."""
+def likeness(rows: csr_array, sets: NodeSets) -> tuple[Array, Array]:
+    """[M] twice: the mean dot product of a member's row of [R, any] with the other members' rows,
+    and the mean cosine."""
     own = rows[sets.members].tocoo()
-    if not own.nnz:
-        return np.zeros(len(sets.members))
-    places = sets.owners[own.row], own.col
-    sums = csr_array((own.data, places), (len(sets), rows.shape[1]))
-    products = np.bincount(own.row, own.data * (sums[places] - own.data), len(sets.members))
-    return products / (sets.sizes - 1)[sets.owners]
+    entries = sets.owners[own.row] << 32 | own.col
+    order = entries.argsort(kind="stable")  # It merges the members' sorted runs.
+    members, values = own.row[order], own.data[order]
+    columns = (np.diff(entries[order], prepend=-1) > 0).cumsum()  # of a set
+
+    def mean_products(values: Array) -> Array:
+        products = values * (np.bincount(columns, values)[columns] - values)
+        return np.bincount(members, products, len(sets.members)) / (sets.sizes - 1)[sets.owners]
+
+    lengths = np.sqrt(np.bincount(members, values**2)).clip(min=1e-12)
+    return mean_products(values), mean_products(values / lengths[members])

@@ -106,9 +106,12 @@ def _cliques(view: View, sampler: NegativeSampler, sets: NodeSets, states: Array
         fits &= ~drawn.repeats_a_node() & (find(sampler.forbidden, drawn.keys()) < 0)
         places = positions_in_runs(sizes)
         others = np.flatnonzero((places != place[drawn.owners]) & (places != kept[drawn.owners]))
-        others = others[fits[drawn.owners[others]]]
-        has_met = view.have_met(new[drawn.owners[others]], drawn.members[others])
-        fits[drawn.owners[others[~has_met]]] = False
+        # Most tries fail at any member, so one of each is asked first.
+        is_first = np.diff(drawn.owners[others], prepend=-1) > 0
+        for asked in (others[is_first], others[~is_first]):
+            asked = asked[fits[drawn.owners[asked]]]
+            has_met = view.have_met(new[drawn.owners[asked]], drawn.members[asked])
+            fits[drawn.owners[asked[~has_met]]] = False
         done, first = np.unique(tries[fits], return_index=True)
         members[sets.positions(done)] = drawn.take(rows[fits][first]).members
         pending = np.setdiff1d(pending, done)

@@ -143,7 +143,7 @@ class Rivals:
         stored: Outputs = {f"hard_{name}": values[table] for name, values in scores.items()}
         if around.vectors:
             scored = sets.take(table.ravel())
-            cosines = scored.means(likeness(around.vectors.unit, scored))
+            cosines = scored.means(likeness(around.vectors.for_cosines, scored)[1])
             stored["hard_cosine"] = cosines.reshape(table.shape)
         keys = np.c_[self.positives.keys(), others.sets.keys().reshape(rows, others.width)]
         stored["keys"] = keys[:, : hard.stop]

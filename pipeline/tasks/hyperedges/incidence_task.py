@@ -205,7 +205,7 @@ class IncidencePrediction(HyperedgePrediction):
         other.stored.fill(newer.nodes, newer.hyperedges)
         weights = {k: v for k, v in model.state_dict().items() if not k.startswith("stored.")}
         other.load_state_dict(weights, strict=False)
-        other.embedding_rows = np.r_[newer.numbers, [-1] * len(spec["types"])]
+        other.embedding_rows = np.r_[newer.numbers, [-1] * len(self.spec["types"])]
         return task, other
 
     def _following(

@@ -6,7 +6,6 @@ Shape letters: N nodes, F features, D channels.
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.sparse import csr_array
@@ -17,21 +16,15 @@ from pipeline.tasks.node_features import FeatureScales
 MAX_CHANNELS = 128
 
 
-def unit_rows(matrix: csr_array) -> csr_array:
-    lengths = np.sqrt(matrix.power(2).sum(1))
-    scales = (1 / lengths.clip(min=1e-12)).repeat(np.diff(matrix.indptr))
-    return csr_array((matrix.data * scales, matrix.indices, matrix.indptr), matrix.shape)
-
-
 @dataclass(frozen=True)
 class NodeVectors:
     sparse: csr_array  # [N, F] of the sparse columns, weighted by their rarity
     reduced: Tensor  # [N, D] of all columns
 
     @cached_property
-    def unit(self) -> csr_array:
-        """For the cosine baseline. A few dense columns would swamp the sparse ones."""
-        return self.sparse if self.sparse.nnz else unit_rows(csr_array(self.reduced.numpy()))
+    def for_cosines(self) -> csr_array:
+        """For the baseline. A few dense columns would swamp the sparse ones."""
+        return self.sparse if self.sparse.nnz else csr_array(self.reduced.numpy())
 
 
 class FeatureReduction(FeatureScales):

@@ -16,22 +16,21 @@ from pipeline.tasks.hyperedges.sampled.mapped import POPULAR, MappedGraph
 from pipeline.tasks.hyperedges.sampled.view import Features, Neighbourhood, SampledView
 from pipeline.tasks.hyperedges.sampled.visible import Visible
 from pipeline.tasks.hyperedges.stored import GraphSizes
-from pipeline.tasks.hyperedges.vectors import NodeVectors, unit_rows
+from pipeline.tasks.hyperedges.vectors import NodeVectors
 from preprocess.shards.columns import Array
 
 
 class SampledModel(IncidenceModel):
-    stored: MappedGraph  # The task maps it.
+    stored: MappedGraph
 
     def __init__(self, config: ModelSettings, sizes: GraphSizes, fanout: int) -> None:
         super().__init__(config, sizes, POPULAR)
         self._fanout, self._layers = fanout, config.layers
 
-    @cached_property
-    def embedding_rows(self) -> Array:
-        rows, popular = np.full(len(self.stored.degrees), -1, np.int16), self.stored.popular
-        rows[popular[:POPULAR]] = np.arange(min(POPULAR, len(popular)))
-        return rows
+    def read_from(self, graph: MappedGraph) -> None:
+        self.stored, embedded = graph, graph.popular[:POPULAR]
+        self.embedding_rows = np.full(len(graph.degrees), -1, np.int16)
+        self.embedding_rows[embedded] = np.arange(len(embedded))
 
     @cached_property
     def view(self) -> SampledView:
@@ -48,13 +47,14 @@ class SampledModel(IncidenceModel):
         own = csr_array(
             (around.degrees[:, 0], nodes, np.arange(len(nodes) + 1)), (len(nodes), columns)
         )
-        counts = unit_rows(vstack([around.met + own[:asked], own[asked:]], "csr")).tocoo()
+        counts = vstack([around.met + own[:asked], own[asked:]], "csr").tocoo()
+        lengths = np.sqrt(np.bincount(counts.row, counts.data**2))
         rows = self.embedding_rows[counts.col]
         kept = np.flatnonzero((rows >= 0) & (counts.data > 0))
         return Nodes(
             around.blocks,
             torch.from_numpy(view.types[nodes].astype(np.int64)),
             self.numbers_of(around.degrees, around.vectors),
-            torch.from_numpy(counts.data[kept, None].astype(np.float32)),
+            torch.from_numpy(counts.data[kept] / lengths[counts.row[kept]]).float()[:, None],
             torch.from_numpy(np.stack([counts.row[kept], rows[kept]]).astype(np.int64)),
         )

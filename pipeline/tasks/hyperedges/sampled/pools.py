@@ -48,7 +48,7 @@ def pool_sampler(visible: Visible, targets: NodeSets) -> NegativeSampler:
 
 
 def _random_nodes(by_type: NodeSets, seed: int) -> Array:
-    each = max(LEAST_OF_A_TYPE, POOL // np.count_nonzero(by_type.sizes))
+    each = max(LEAST_OF_A_TYPE, POOL // int(np.count_nonzero(by_type.sizes)))
     counts = by_type.sizes.clip(max=each)
     sizes, places = by_type.sizes.repeat(counts), positions_in_runs(counts)
     places = np.where(sizes > each, below(seeded(np.arange(len(sizes)), seed), sizes), places)

@@ -1,6 +1,7 @@
 """The task of hyperedge prediction where a step samples. Its model reads the shards in place."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -32,7 +33,7 @@ class SampledPrediction(IncidencePrediction):
         if HYPEREDGES not in tables:  # Those of release 0.1.0 are small.
             index = index_tables(joined(splits["train"]()), len(tables[NODES]))
             tables |= {name: Split([table]) for name, table in index.items()}
-        model.stored = MappedGraph(tables, self.spec["sizes"]["known_nodes"], self.is_ordered)
+        model.read_from(MappedGraph(tables, self.spec["sizes"]["known_nodes"], self.is_ordered))
         self.names = NodeNames.of(model.stored.nodes)
 
     def start(self, model: Any, read: Callable[[str], pa.Table]) -> None:
@@ -51,7 +52,7 @@ class SampledPrediction(IncidencePrediction):
         task = type(self)(self.spec | {"sizes": newer.sizes})
         tables = {NODES: newer.nodes} | index_tables(newer.hyperedges, len(newer.nodes))
         other = task.build_model().eval()
-        task.map_shards(other, {name: lambda t=t: Split([t]) for name, t in tables.items()})  # type: ignore[misc]
+        task.map_shards(other, {name: partial(Split, [table]) for name, table in tables.items()})
         other.load_state_dict(model.state_dict())
         other.embedding_rows = np.where(newer.numbers < 0, -1, model.embedding_rows[newer.numbers])
         return task, other
