@@ -38,7 +38,10 @@ class Buffers:
         self._memory = pa.foreign_buffer(lowest, span, arrays)
 
     def at(self, batch: Array, position: Array) -> Array:
-        return self.items[self.firsts[batch] + position]
+        if self._item.kind != "V":
+            return self.items[self.firsts[batch] + position]
+        # Vectors are not aligned to their whole size.
+        return _blocks(self._memory, self._item.itemsize)[self._addresses(batch, position)]
 
     @cached_property
     def items(self) -> Array:
