@@ -3,6 +3,7 @@
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +23,13 @@ from preprocess.shards.format import (
     Shard,
     ShardManifest,
     encode_shard,
+    is_split,
 )
-from preprocess.sources import Converted, Source, checks
+from preprocess.shards.stages import Runner, Stages
+from preprocess.shards.store import FolderStore
+from preprocess.sources import Converted, Source, StagedSource, checks
 
-PENDING = "pending"
+PENDING, STAGES = "pending", "stages"
 
 
 class DryRun(NamedTuple):
@@ -35,7 +39,8 @@ class DryRun(NamedTuple):
 
 
 class ShardBuild:
-    """The driver calls `stage` and `finish`. Between them, its executor writes the shards."""
+    """The driver calls `stage` and `finish`. Between them, its executor writes the shards. If the
+    source has `staged_bytes`, they are called inside `staging`."""
 
     def __init__(self, source: Source, storage: Location, code: UserCode | None = None) -> None:
         self.source, self._code = source, code if is_user_class(source.settings.source) else None
@@ -66,6 +71,27 @@ class ShardBuild:
     def manifest(self) -> ShardManifest | None:
         return ShardManifest.read(self.folder) if (self.folder / MANIFEST).is_file() else None
 
+    @property
+    def staged_bytes(self) -> int | None:
+        return self.source.staged_bytes if isinstance(self.source, StagedSource) else None
+
+    @contextmanager
+    def staging(
+        self,
+        runner_for: Callable[[FolderStore], Runner],
+        cache: Location,
+        say: Callable[[str], None],
+    ) -> Iterator[None]:
+        """Runs the source's stages. Their tables stay in storage until the block has succeeded."""
+        assert isinstance(self.source, StagedSource)
+        store = FolderStore(self.folder / STAGES, cache / f"{self.fingerprint}-{STAGES}")
+        store.open()
+        self.source.run_stages(Stages(store, runner := runner_for(store), say))
+        yield
+        store.close()
+        if not store.folder.is_local:
+            runner.on_each_host(store.cache.delete)
+
     def stage(self) -> dict[str, int]:
         """Writes the source's rows for each missing shard to storage, where any host can read them
         and the driver need not hold them. Returns each shard's file name and number of rows."""
@@ -76,7 +102,10 @@ class ShardBuild:
             file = f"{split}-{count[split]:05d}.arrow"
             count[split] += 1
             rows[file] = len(piece)
-            if not self._receipt(file):
+            # An earlier release may have cut a table otherwise.
+            if not (shard := self._receipt(file)) or not (
+                is_split(split) or shard.rows == len(piece)
+            ):
                 (self.folder / PENDING / file).write(encode_shard(piece))
         return rows
 
@@ -122,6 +151,8 @@ class ShardBuild:
         """Converts the source's rows, up to its `checked_rows`, and writes nothing."""
         source, shards, skipped, first = self.source, [], 0, pa.table({})
         taken: Counter[str] = Counter()
+        if isinstance(source, StagedSource):
+            source.keep_sample()
         for split, piece in checks.checked_pieces(source):
             room = len(piece) if source.checked_rows is None else source.checked_rows - taken[split]
             sample, rest = piece[:room], piece[room:]
@@ -138,9 +169,10 @@ class ShardBuild:
 
     def _manifest_of(self, shards: list[Shard]) -> ShardManifest:
         training = [shard.labels for shard in shards if shard.split == "train" and shard.labels]
+        findings = self.source.findings() if isinstance(self.source, StagedSource) else {}
         return ShardManifest(
             fingerprint=self.fingerprint,
-            description=self.description,
+            description=self.description | findings,
             statistics={
                 target: Moments.merge([labels[target] for labels in training])
                 for target in self.source.targets
@@ -191,7 +223,7 @@ def _record(
         rejected=converted.rejected,
         excused=converted.excused,
         nodes=count_items(table, "nodes"),
-        hyperedges=count_items(table, "hyperedges"),
+        hyperedges=count_items(table, "hyperedges") if is_split(split) else None,
     )
 
 

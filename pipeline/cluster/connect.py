@@ -22,6 +22,8 @@ PRIVATE_ENVIRONMENT = LOOPBACK_ENVIRONMENT | {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_worker_niceness": "0",
+    # After Ray's one second, each shuffle would start new workers, whose imports take seconds.
+    "RAY_idle_worker_killing_time_threshold_ms": "60000",
     "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Ray keeps the first that a process uses.

@@ -16,7 +16,7 @@ from preprocess.common.storage import Location
 from preprocess.common.user_code import is_user_class
 from preprocess.settings import DataSettings
 from preprocess.shards.columns import count_items
-from preprocess.shards.format import ShardManifest, damage_error, read_shard
+from preprocess.shards.format import NODES, ShardManifest, damage_error, read_shard
 from preprocess.sources import open_source
 from preprocess.sources.overview import Overview
 
@@ -46,7 +46,7 @@ def _counted(folder: Location, manifest: ShardManifest) -> ShardManifest:
     """Verifies stored shards, and counts the nodes and hyperedges of local ones that lack these."""
     if damaged := manifest.damaged(folder, by_size=not folder.is_local):
         raise damage_error(folder, damaged)
-    for shard in manifest.shards if folder.is_local else []:
+    for shard in manifest.shards if folder.is_local and not manifest.shards_of(NODES) else []:
         if shard.nodes is None:
             table = read_shard(folder / shard.file)
             shard.nodes = count_items(table, "nodes")

@@ -1,6 +1,8 @@
 """The preprocessing stage: finds a job's shards, or has the executor write what is missing."""
 
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pipeline.config.job import Job
@@ -14,7 +16,7 @@ from preprocess.build import ShardBuild
 from preprocess.common.errors import DamagedFile, UserError
 from preprocess.common.storage import Location
 from preprocess.settings import DataSettings
-from preprocess.shards.format import MANIFEST, ShardManifest, damage_error
+from preprocess.shards.format import MANIFEST, REJECTED, ShardManifest, damage_error
 from preprocess.sources import Source, open_source
 
 
@@ -75,8 +77,10 @@ class Preprocessing:
     ) -> None:
         overview = overview_of(source, lambda: first_shard_in(folder, manifest))
         self.console.say(summary_text(summarise(manifest, overview)))
-        if (rejected := len(manifest.rejected)) > ROWS_SHOWN:
-            self.console.say(f"`hot inspect {folder}` lists all {rejected} rejected rows.")
+        if (rejected := manifest.rejected_count) > ROWS_SHOWN:
+            has_table = manifest.shards_of(REJECTED)
+            where = f"The table {folder}/{REJECTED}-*" if has_table else f"`hot inspect {folder}`"
+            self.console.say(f"{where} lists all {rejected} rejected rows.")
 
     def _damaged(self, folder: Location, manifest: ShardManifest) -> list[str]:
         # Workers check their own copies, so the driver need not fetch every shard before them.
@@ -103,7 +107,14 @@ class Preprocessing:
             )
         if self.for_training and not self.mlflow_answered:
             self._require_mlflow()
-        with driver_lock(build.folder, self.console.say, queue=True):
+        with driver_lock(build.folder, self.console.say, queue=True), ExitStack() as stack:
+            if (size := build.staged_bytes) is not None:
+                with suppress(UserError):  # Another command may have written them meanwhile.
+                    if (manifest := build.manifest()) and not self._damaged(build.folder, manifest):
+                        return manifest
+                runner_for = partial(self.executor.stage_runner, size)
+                cache = Location.of(self.job.local / "cache")
+                stack.enter_context(build.staging(runner_for, cache, self.console.say))
             rows = build.stage()
             kept = sum(rows[file] for file in rows.keys() - build.pending().keys())
             with self.console.bar("Preprocessing", sum(rows.values()), "row", initial=kept) as bar:
@@ -123,5 +134,5 @@ class Preprocessing:
 
 
 def shard_report(folder: Location, manifest: ShardManifest) -> dict[str, Any]:
-    report = {"shards": str(folder), "rows": manifest.rows, "rejected": len(manifest.rejected)}
+    report = {"shards": str(folder), "rows": manifest.rows, "rejected": manifest.rejected_count}
     return report | manifest.summary.get("counts", {})

@@ -51,12 +51,14 @@ def summarise(manifest: ShardManifest, overview: Overview, skipped: int = 0) -> 
         "first_rows": overview.first_rows,
         "guesses": [guess._asdict() for guess in overview.guesses],
         "rows": counts.get("rows", manifest.rows),
-        "rejected": len(manifest.rejected),
+        "rejected": manifest.rejected_count,
         **_sizes(manifest, counts),
         "targets": {name: _target(manifest, name) for name in manifest.statistics},
         "unconverted_rows": skipped,
         "remarks": remarks,
         "rejected_rows": [note.model_dump() for note in manifest.rejected],
+        "rejected_reasons": manifest.summary.get("rejected_reasons")
+        or dict(Counter(note.reason for note in manifest.rejected)),
     }
 
 
@@ -110,7 +112,8 @@ def summary_text(summary: dict[str, Any]) -> str:
     lines = [f"Data: {summary['dataset']}."]
     for title, section in sections.items():
         lines += [f"  {'' if n else title:10}  {line}" for n, line in enumerate(section)]
-    lines += [*_rejection_lines(summary["rejected_rows"]), *summary["remarks"]]
+    lines += _rejection_lines(summary["rejected_rows"], summary["rejected_reasons"])
+    lines += summary["remarks"]
     return "\n".join(_shortened(_escaped(line), SENTENCE_WIDTH) for line in lines)
 
 
@@ -128,11 +131,11 @@ def _guess_line(what: str, value: str, setting: str) -> str:
     return f"{what}: {_shortened(str(value), 3 * CELL_WIDTH)} (set with {setting})"
 
 
-def _rejection_lines(notes: list[dict[str, Any]]) -> Iterator[str]:
+def _rejection_lines(notes: list[dict[str, Any]], counts: dict[str, int]) -> Iterator[str]:
     """The first rows, and the commonest reasons of the others."""
     for note in notes[:ROWS_SHOWN]:
         yield f"Row {note['row']} was rejected: {note['reason']}"
-    reasons = Counter(note["reason"] for note in notes[ROWS_SHOWN:])
+    reasons = Counter(counts) - Counter(note["reason"] for note in notes[:ROWS_SHOWN])
     for reason, count in reasons.most_common(3):
         yield f"{count:,} more row(s) were rejected: {reason}"
 

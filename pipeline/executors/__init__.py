@@ -6,11 +6,16 @@ from typing import Protocol, TypeVar
 from pipeline.runs.lock import Lock
 from pipeline.runs.run import Run
 from preprocess.build import ShardBuild
+from preprocess.shards.stages import Runner
+from preprocess.shards.store import FolderStore
 
 T = TypeVar("T")
 
 
 class Executor(Protocol):
+    def stage_runner(self, size: int, store: FolderStore) -> Runner:
+        """For the stages of a source whose input has this many bytes."""
+
     def write_shards(self, build: ShardBuild, rows: dict[str, int]) -> Iterator[str]:
         """Converts the staged shards, and yields each one's name once it is written.
         `rows` has the number of rows of every shard."""

@@ -12,9 +12,13 @@ from pipeline.interrupts import Interrupts
 from pipeline.runs.lock import Lock
 from pipeline.runs.run import Run
 from preprocess.build import ShardBuild
+from preprocess.shards.format import HYPEREDGES, INCIDENCES
+from preprocess.shards.stages import Runner
+from preprocess.shards.store import FolderStore
 
 # Above either, parallel preprocessing and restarted workers are worth the start of Ray.
 LARGE_ROWS, LARGE_BYTES = 20_000, 2**26
+LARGE_INPUT_BYTES = 2**24  # of files that stages read
 
 
 def choose_executor(
@@ -35,8 +39,13 @@ class BySize:
     def __init__(self, small: Executor, large: Executor) -> None:
         self._small, self._large = small, large
 
+    def stage_runner(self, size: int, store: FolderStore) -> Runner:
+        return (self._large if size > LARGE_INPUT_BYTES else self._small).stage_runner(size, store)
+
     def write_shards(self, build: ShardBuild, rows: dict[str, int]) -> Iterator[str]:
-        executor = self._for_size(sum(rows.values()), sum(build.pending().values()))
+        indices = f"{HYPEREDGES}-", f"{INCIDENCES}-"  # They repeat other rows, and cost nothing.
+        own = sum(count for file, count in rows.items() if not file.startswith(indices))
+        executor = self._for_size(own, sum(build.pending().values()))
         return executor.write_shards(build, rows)
 
     def train(self, run: Run, lock: Lock) -> None:

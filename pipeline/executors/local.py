@@ -14,12 +14,17 @@ from pipeline.runs.run import Run
 from pipeline.training.environment import threads_per_worker
 from preprocess.build import ShardBuild
 from preprocess.common.errors import UserError
+from preprocess.shards.stages import LocalRunner, Runner
+from preprocess.shards.store import FolderStore
 
 
 @dataclass(frozen=True)
 class LocalExecutor:
     console: Console
     interrupts: Interrupts
+
+    def stage_runner(self, size: int, store: FolderStore) -> Runner:
+        return LocalRunner()
 
     def write_shards(self, build: ShardBuild, rows: dict[str, int]) -> Iterator[str]:
         for file in build.pending():

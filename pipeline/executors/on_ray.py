@@ -16,6 +16,9 @@ from pipeline.runs.lock import Lock
 from pipeline.runs.run import Run
 from pipeline.training.environment import threads_per_worker
 from preprocess.build import ShardBuild
+from preprocess.common.release import release
+from preprocess.shards.stages import Runner
+from preprocess.shards.store import FolderStore
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,20 @@ class RayExecutor:
     interrupts: Interrupts
     cluster: Cluster
 
-    def write_shards(self, build: ShardBuild, rows: dict[str, int]) -> Iterator[str]:
+    def stage_runner(self, size: int, store: FolderStore) -> Runner:
+        self._wait_for_a_cpu()
+        from preprocess.shards.ray_runner import RayRunner
+
+        return RayRunner(store, release())
+
+    def _wait_for_a_cpu(self) -> None:
         self.cluster.connect()
         from pipeline.cluster.placement import wait_for_resources
 
         wait_for_resources(self.settings, (1, 1), False, self.console.say)
+
+    def write_shards(self, build: ShardBuild, rows: dict[str, int]) -> Iterator[str]:
+        self._wait_for_a_cpu()
         hosts = set()
         for file, host in build.write_shards_on_ray():
             hosts.add(host)

@@ -88,6 +88,11 @@ def positions_in_runs(sizes: Array) -> Array:
     return np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
 
 
+def first_rows(codes: Array) -> Array:
+    """Where each code first stands, if they are numbered from 0 by first appearance."""
+    return np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
+
+
 def cut_by_cost(costs: Array, budget: int) -> Iterator[tuple[int, int]]:
     """The start and stop of each batch. Apart from its first row, it costs less than `budget`."""
     _, starts = np.unique(np.cumsum(costs) // budget, return_index=True)

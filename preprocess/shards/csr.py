@@ -6,7 +6,7 @@ Shape letters: R rows that are asked for, I items.
 import numpy as np
 import pyarrow as pa
 
-from preprocess.shards.columns import Array, positions_in_runs
+from preprocess.shards.columns import Array, column_matrix, positions_in_runs
 from preprocess.shards.gather import Buffers, list_offsets
 
 
@@ -28,15 +28,21 @@ class _Rows:
 
 
 class Values(_Rows):
-    """A column of numbers."""
+    """A column of numbers, or of vectors of numbers."""
 
     def __init__(self, column: pa.Array | pa.ChunkedArray) -> None:
         super().__init__(column)
-        self._arrays = [chunk.to_numpy() for chunk in self._chunks]
-        self._values = Buffers(self._arrays)
+        is_vector = pa.types.is_fixed_size_list(column.type)
+        read = column_matrix if is_vector else pa.Array.to_numpy
+        self._arrays = [*map(read, self._chunks)]
+        self._row = np.dtype((self._arrays[0].dtype, self._arrays[0].shape[1:]))
+        self._values = Buffers(
+            [each.ravel().view(f"V{self._row.itemsize}") for each in self._arrays]
+        )
 
     def __getitem__(self, rows: Array) -> Array:
-        return self._values.at(*self._locate(rows))
+        values = self._values.at(*self._locate(rows)).view(self._row.base)
+        return values.reshape(rows.shape + self._row.shape)
 
     def find(self, values: Array) -> Array:
         """For a sorted column without repeats, the row of each value, or -1."""

@@ -15,6 +15,7 @@ FORMAT_VERSION = 1
 MANIFEST, RECEIPTS = "manifest.json", "receipts"
 # The tables of a single hypergraph. They are stored as splits are, and are not trained on as rows.
 NODES, HYPEREDGES, INCIDENCES = TABLES = "nodes", "hyperedges", "incidences"
+REJECTED = "rejected"  # The table of all rejected rows, where the manifest lists only the first.
 READING_THREADS = 4
 _Hash = Annotated[str, Field(pattern=r"^\w*$")]  # It names a file or a folder in the cache.
 
@@ -83,12 +84,20 @@ class ShardManifest(BaseModel):
 
     @property
     def rows(self) -> dict[str, int]:
-        splits = dict.fromkeys(shard.split for shard in self.shards if shard.split not in TABLES)
+        splits = dict.fromkeys(shard.split for shard in self.shards if is_split(shard.split))
         return {split: sum(shard.rows for shard in self.shards_of(split)) for split in splits}
 
     @property
     def rejected(self) -> list[RowNote]:
         return [note for shard in self.shards for note in shard.rejected]
+
+    @property
+    def rejected_count(self) -> int:
+        return sum(shard.rows for shard in self.shards_of(REJECTED)) or len(self.rejected)
+
+    def all_rejected(self, folder: Location) -> list[RowNote]:
+        tables = (read_shard(folder / shard.file) for shard in self.shards_of(REJECTED))
+        return [RowNote(**note) for table in tables for note in table.to_pylist()] or self.rejected
 
     @property
     def excused(self) -> list[RowNote]:
@@ -105,6 +114,10 @@ class ShardManifest(BaseModel):
         with ThreadPoolExecutor(READING_THREADS) as pool:
             intact = pool.map(lambda s: (folder / s.file).has_checksum(s.sha256), self.shards)
             return [shard.file for shard, ok in zip(self.shards, intact, strict=True) if not ok]
+
+
+def is_split(name: str) -> bool:
+    return name not in (*TABLES, REJECTED)
 
 
 def is_shard_folder(folder: Location) -> bool:

@@ -15,6 +15,7 @@ from preprocess.settings import SOURCES, DataSettings, no_folds
 from preprocess.shards.columns import Array
 from preprocess.shards.format import RowNote
 from preprocess.shards.reader import Split
+from preprocess.shards.stages import Stages
 from preprocess.sources.overview import Overview
 
 ALL_ROWS_SCORED = "{} names no splits, so it is read whole."
@@ -91,6 +92,28 @@ class Source(ABC):
             for start in range(0, len(rows), size):
                 wanted = rows[start : start + size]
                 yield split, table.take(wanted).take(wanted.argsort().argsort())
+
+
+class StagedSource(Source):
+    """A source whose rows depend on each other, and may be too many for the driver. If so,
+    `describe` reads no rows, and the build calls `run_stages` before `pieces`."""
+
+    @property
+    @abstractmethod
+    def staged_bytes(self) -> int | None:
+        """The size of an input that tasks must read, or None if the driver reads it."""
+
+    @abstractmethod
+    def run_stages(self, stages: Stages) -> None:
+        """Leaves in their store what `convert` needs."""
+
+    @abstractmethod
+    def findings(self) -> dict[str, Any]:
+        """Keys for the description that only the stages find, and the fingerprint may lack."""
+
+    @abstractmethod
+    def keep_sample(self) -> None:
+        """For `hot check`: from now on, only a sample of a large input is read."""
 
 
 def with_rejected_rows(

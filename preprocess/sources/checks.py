@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from preprocess.common.errors import UserError
 from preprocess.shards.columns import Array, whole_column
-from preprocess.shards.format import NODES, RowNote
+from preprocess.shards.format import RowNote, is_split
 from preprocess.sources import Converted, Source
 from preprocess.sources.overview import Overview
 
@@ -89,7 +89,7 @@ def checked_convert(source: Source, split: str, piece: pa.Table) -> Converted:
         rule = "`rejected` and `excused` must be lists of {'row': int, 'reason': str}"
         raise source_error(source, "convert", rule) from None
     problem = _lost_rows(piece, converted) or _targets_problem(table, source.targets)
-    if not problem and split != NODES and len(table):
+    if not problem and is_split(split) and len(table):
         problem = _graph_problem(table)
     if problem:
         raise source_error(source, "convert", problem)

@@ -46,9 +46,12 @@ def vector_columns(
             raise UserError(f"{where(row)}: the list {name!r} was printed with '...' for items")
         if len(items) < width:
             raise UserError(f"{where(row)}: the list {name!r} is shorter than others")
-    names = [f"{name}_{index + 1}" for index in range(width)] if width > 1 else [name]
     rows = (vectors.get(row) or [""] * width for row in range(len(cells)))
-    return dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))
+    return dict(zip(vector_names(name, width), map(list, zip(*rows, strict=True)), strict=True))
+
+
+def vector_names(name: str, width: int) -> list[str]:
+    return [f"{name}_{index + 1}" for index in range(width)] if width > 1 else [name]
 
 
 def _bad_numbers(cells: Sequence[str]) -> int:

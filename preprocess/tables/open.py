@@ -103,15 +103,23 @@ def column_texts(column: pa.Array) -> list[str]:
 
 
 def _parquet_records(path: Path, streams: bool) -> Iterator[Record]:
+    batches, number = parquet_batches(path, streams), count(1)
+    yield 0, next(batches).schema.names
+    for batch in batches:
+        for row in zip(*map(column_texts, batch.columns), strict=True):
+            yield next(number), list(row)
+
+
+def parquet_batches(path: Path, streams: bool = False) -> Iterator[pa.RecordBatch]:
+    """The first is empty, so that a file without rows has a schema too."""
     try:
         with parquet.ParquetFile(path) as file:
             require_size(path, 0 if streams else file.metadata.num_rows * file.metadata.num_columns)
-            yield 0, file.schema_arrow.names
-            number, size = count(1), 0
+            yield pa.RecordBatch.from_pylist([], file.schema_arrow)
+            size = 0
             for batch in file.iter_batches(1024):  # The file's own sizes count a repeat only once.
                 require_size(path, size := batch.nbytes + (0 if streams else size))
-                for row in zip(*map(column_texts, batch.columns), strict=True):
-                    yield next(number), list(row)
+                yield batch
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is not valid Parquet: {error}") from error
 

@@ -51,7 +51,7 @@ def require_size(path: Path, size: int) -> None:
 def read_bytes(path: Path) -> bytes:
     """A whole file, unpacked."""
     _measure(path)
-    with _unpacked(path) as file:
+    with unpacked(path) as file:
         return file.read()
 
 
@@ -71,7 +71,7 @@ def text_lines(
 
 def _lines(path: Path, settings: TextSettings, longest: int, streams: bool) -> Generator[str]:
     encoding, length = in_effect(settings).encoding or "UTF-8", 0
-    with _unpacked(path) as file, io.TextIOWrapper(file, encoding, newline="") as text:
+    with unpacked(path) as file, io.TextIOWrapper(file, encoding, newline="") as text:
         try:
             for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), start=1):
                 if "\0" in line:  # UTF-16 without a byte-order mark decodes as UTF-8.
@@ -93,19 +93,20 @@ def _lines(path: Path, settings: TextSettings, longest: int, streams: bool) -> G
 
 def _measure(path: Path) -> None:
     """Counts the bytes without keeping them, since parsed rows take far more time and memory."""
-    with _unpacked(path) as file:
+    with unpacked(path) as file:
         while file.read(_BLOCK):
             require_size(path, file.tell())
 
 
 @contextmanager
-def _unpacked(path: Path) -> Iterator[IO[bytes]]:
+def unpacked(path: Path, opened: IO[bytes] | None = None) -> Iterator[IO[bytes]]:
+    """`opened` takes the place of a local file."""
     from fsspec.compression import compr
     from fsspec.utils import infer_compression
 
     codec = infer_compression(path.name)
     try:
-        with path.open("rb") as file:
+        with opened or path.open("rb") as file:
             member = {"filename": _only_member(file)} if codec == "zip" else {}
             yield compr[codec](file, mode="rb", **member)
     except (UserError, MemoryError):

@@ -1,16 +1,22 @@
 """Negatives, pair counts and baselines, against plain loops."""
 
-from itertools import chain
+from itertools import chain, combinations
 
 import numpy as np
+import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from preprocess.common.errors import UserError
+from preprocess.shards.columns import matrix_column
+from preprocess.shards.csr import Values
+from preprocess.sources.hypergraphs.names import split_column, split_members
 from preprocess.sources.hypergraphs.negatives import NEGATIVES, NegativeSampler
 from preprocess.sources.hypergraphs.node_sets import MAX_PARTNERS, NodeSets
 from preprocess.sources.hypergraphs.pairs import baseline_scores, count_pairs
+from preprocess.sources.hypergraphs.sketches import SketchedBaselines, node_sketches, sketch
+from tests.support.hypergraphs import clustered
 
 NODES = 30
 hypergraphs = st.lists(
@@ -88,3 +94,39 @@ def test_the_baselines(train, candidates):
 def test_a_member_of_a_large_hyperedge_has_a_bounded_number_of_partners():
     partners = sets_of([range(500)]).partners().to_column().to_pylist()
     assert all(len({*others} - {node}) == MAX_PARTNERS for node, others in enumerate(partners))
+
+
+def sketched(train, nodes):
+    sets = sets_of(train)
+    order = sets.members.argsort(kind="stable")
+    of_nodes = NodeSets(sets.owners[order], np.bincount(sets.members, minlength=nodes))
+    found = node_sketches(of_nodes, np.ones_like(order), sketch(sets)[of_nodes.members])
+    return SketchedBaselines(Values(matrix_column(found)))
+
+
+def test_estimated_baselines_are_near_the_exact_ones():
+    train, pairs = clustered(150), sets_of([*combinations(range(24), 2)])
+    exact = baseline_scores(count_pairs(sets_of(train), np.ones(len(train)), 48), pairs)
+    for name, estimates in sketched(train, 48)(pairs).items():
+        assert not estimates[exact[name] == 0].any()
+        assert np.corrcoef(estimates, exact[name])[0, 1] > 0.9
+        assert estimates.mean() == pytest.approx(exact[name].mean(), rel=0.15)
+
+
+def test_two_hubs_are_estimated_from_sketches_of_one_size():
+    baselines = sketched([[0, 1, leaf] for leaf in range(2, 20_002)], 20_002)
+    for estimates in baselines(sets_of([[0, 1]])).values():
+        assert estimates == pytest.approx([np.log1p(20_000)], abs=0.4)
+
+
+@given(
+    st.lists(st.lists(st.text('a7.-"\\{[, ;é', max_size=3), max_size=3), max_size=3),
+    st.sampled_from(" ,;|"),
+    st.sampled_from(["{}", '"{}"']),
+)
+@settings(max_examples=300)
+def test_a_column_is_cut_as_each_of_its_cells_is(lists, mark, spelling):
+    cells = [mark.join(map(spelling.format, names)) for names in lists]
+    sizes, names = split_column(pd.Series(cells, dtype=str), mark)
+    expected = [split_members(cell, mark) for cell in cells]
+    assert (sizes.tolist(), names.tolist()) == ([*map(len, expected)], [*chain(*expected)])

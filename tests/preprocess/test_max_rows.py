@@ -33,7 +33,10 @@ def test_the_rows_come_from_all_of_a_split_and_only_a_cut_renames_shards(source,
 
     def training_rows(max_rows):
         opened = open_source(DataSettings(source=source, max_rows=max_rows, **settings))
-        rows = pa.concat_tables(piece for split, piece in opened.pieces() if split == "train")
+        pieces = [piece for split, piece in opened.pieces() if split == "train"]
+        if source == "hypergraph":  # Its pieces only name their rows.
+            pieces = [opened.convert(piece).table for piece in pieces]
+        rows = pa.concat_tables(pieces)
         ids = rows["graph_id" if source == "graphs" else "row"].to_pylist()
         return ids, opened.describe().get("sampled") or getattr(opened, "samples_rows", False)
 

@@ -1,6 +1,7 @@
 """Small hypergraphs made for the tests."""
 
 import numpy as np
+import pandas as pd
 
 from pipeline.config.load import load_job
 from pipeline.tasks.hyperedges.evidence import member_evidence
@@ -31,6 +32,36 @@ def write_lines(file, hyperedges, separator=" ", name=str):
     file.parent.mkdir(exist_ok=True)
     file.write_text("".join(separator.join(map(name, members)) + "\n" for members in hyperedges))
     return file
+
+
+def untidy(count=160):
+    """Rows with copies, repeated members, single nodes, tied times and nodes that are rare."""
+    random = np.random.RandomState(0)
+    sizes, limits = random.randint(1, 6, count), random.choice([30, 200], count)
+    distinct = [
+        random.randint(n, size=size).tolist() for n, size in zip(limits, sizes, strict=True)
+    ]
+    members = [distinct[index] for index in random.randint(count, size=count)]
+    return pd.DataFrame({"members": members, "time": random.randint(20, size=count)})
+
+
+def node_frame(count=90):
+    random = np.random.RandomState(1)
+    columns = {"node": random.permutation(220)[:count], "type": random.choice(["a", "b"], count)}
+    return pd.DataFrame(columns | {"x": random.rand(count), "v": random.rand(count, 2).tolist()})
+
+
+def write_parts(folder, frame, suffix=".snappy.parquet", parts=3, **options):
+    """As Spark does. The second part has no row."""
+    folder.mkdir(parents=True, exist_ok=True)
+    first, *others = np.array_split(np.arange(len(frame)), parts)
+    for number, rows in enumerate([first, [], *others]):
+        file = folder / f"part-{number:05d}-5e1f-c000{suffix}"
+        write = pd.DataFrame.to_parquet if "parquet" in suffix else pd.DataFrame.to_csv
+        write(frame.iloc[rows], file, index=False, **options)
+        (folder / f".{file.name}.crc").write_bytes(b"crc\0")
+    (folder / "_SUCCESS").touch()
+    return folder
 
 
 def hypergraph_settings(data, workdir, *overrides):

@@ -18,7 +18,7 @@ from preprocess.sources.graphs.sheets import (
     numbered,
     of_width,
 )
-from preprocess.sources.hypergraphs.limits import MAX_NODES, require_at_most
+from preprocess.sources.hypergraphs.limits import MAX_NODES_IN_MEMORY, require_at_most
 from preprocess.splits import ogb_splits
 from preprocess.tables.csv_table import read_records
 from preprocess.tables.text import text_lines
@@ -82,7 +82,7 @@ def read_ogb(folder: Path, settings: DataSettings) -> Sheets:
     raw = folder / "raw"
     lists = folder / OGB_SIZES, raw / "num-edge-list.csv.gz"
     node_counts, edge_counts = (_whole_numbers(f, _read(f, ["count"])["count"]) for f in lists)
-    require_at_most(MAX_NODES, node_counts.sum(), f"nodes in {folder}")
+    require_at_most(MAX_NODES_IN_MEMORY, node_counts.sum(), f"nodes in {folder}")
     graphs = np.arange(len(node_counts))
     has_edges = edge_counts.any()
     edges = _read(raw / "edge.csv.gz", ["source", "target"]) if has_edges else pd.DataFrame()

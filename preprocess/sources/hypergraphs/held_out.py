@@ -13,6 +13,7 @@ from preprocess.shards.columns import Array, list_column, matrix_column, narrow
 from preprocess.sources.hypergraphs.negatives import NEGATIVES, NegativeSampler, with_negatives
 from preprocess.sources.hypergraphs.node_sets import NodeSets
 from preprocess.sources.hypergraphs.pairs import BASELINES, baseline_scores
+from preprocess.sources.hypergraphs.sketches import SketchedBaselines
 
 CANDIDATES = 1 + NEGATIVES  # of a row
 MATCHED = "matched_"  # starts the names of the columns from `NegativeSampler.matched`
@@ -22,14 +23,14 @@ MATCHED = "matched_"  # starts the names of the columns from `NegativeSampler.ma
 class HeldOut:
     sampler: NegativeSampler
     seed: int
-    pair_counts: csr_array  # [N, N] of the training split
-    is_new: Array  # [E] for each row of the split
+    baselines: csr_array | SketchedBaselines  # [N, N] the training split's pair counts, if exact
+    is_new: Array  # [E] for each row that `complete` is given
     matched: NegativeSampler | None  # None if every node is in a training hyperedge
 
     def complete(self, rows: pa.Table) -> pa.Table:
         """Adds negatives and baseline scores to rows that have `row`, `number` and `members`."""
         added = self._drawn(rows, self.sampler)
-        added["is_new"] = self.is_new[rows["number"].to_numpy()].astype(np.uint8)
+        added["is_new"] = self.is_new.astype(np.uint8)
         added = {name: added[name] for name in ("negatives", "is_new", *BASELINES)}
         if self.matched:
             added |= {MATCHED + name: v for name, v in self._drawn(rows, self.matched).items()}
@@ -38,7 +39,9 @@ class HeldOut:
     def _drawn(self, rows: pa.Table, sampler: NegativeSampler) -> dict[str, pa.Array]:
         positives = NodeSets.from_column(rows["members"])
         negatives = sampler.draw(positives, rows["number"].to_numpy(), self.seed)
-        scores = baseline_scores(self.pair_counts, with_negatives(positives, negatives, False))
+        candidates, known = with_negatives(positives, negatives, False), self.baselines
+        is_exact = isinstance(known, csr_array)
+        scores = baseline_scores(known, candidates) if is_exact else known(candidates)
         members = pa.array(narrow(negatives.members))
         return {"negatives": list_column(positives.sizes * NEGATIVES, members)} | {
             name: matrix_column(values.astype(np.float32).reshape(-1, CANDIDATES))

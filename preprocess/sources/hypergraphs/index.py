@@ -5,6 +5,8 @@
   copies stand among the training rows, in the order of time and then of `number`.
 - `INCIDENCES` has a row for each node, with the rows in that table of its `hyperedges`. They
   ascend, or with times their first places do.
+
+Shape letters: E training rows, M members of the distinct ones.
 """
 
 import numpy as np
@@ -20,22 +22,50 @@ KEY, PLACES = "key", "places"
 
 def index_tables(train: pa.Table, nodes: int) -> dict[str, pa.Table]:
     """From all training rows, in the order of their numbers."""
-    sets = NodeSets.from_column(train["members"])
+    places = time_places(train[TIME].to_numpy()) if TIME in train.column_names else None
+    hyperedges = hyperedge_table(NodeSets.from_column(train["members"]), places)
+    incidences = incidence_table(incidences_of(hyperedges, 0), 0, nodes)
+    return {HYPEREDGES: hyperedges, INCIDENCES: incidences}
+
+
+def time_places(times: Array) -> Array:
+    """[E] Where each row stands in the order of time, and then of the rows."""
+    places = np.empty(len(times), np.uint32)
+    places[times.argsort(kind="stable")] = np.arange(len(times), dtype=np.uint32)
+    return places
+
+
+def hyperedge_table(sets: NodeSets, places: Array | None) -> pa.Table:
+    """The rows of `HYPEREDGES` for these training rows, among which are all copies of each."""
     distinct, copies = sets.distinct()
-    columns = {KEY: distinct.keys(), "members": _lists(distinct.sizes, distinct.members)}
-    columns["copies"], firsts = copies.astype(np.uint32), np.arange(len(distinct))
-    if TIME in train.column_names:
-        history = sets.keys()[train[TIME].to_numpy().argsort(kind="stable")]
-        places = history.argsort(kind="stable")
-        columns[PLACES], firsts = _lists(copies, places), places[copies.cumsum() - copies]
-    of_nodes = distinct.owners[np.lexsort([firsts[distinct.owners], distinct.members])]
-    degrees = np.bincount(distinct.members, minlength=nodes)
-    return {
-        HYPEREDGES: pa.table(columns),
-        INCIDENCES: pa.table({"hyperedges": _lists(degrees, of_nodes)}),
-    }
+    columns = {KEY: distinct.keys(), "members": wide_lists(distinct)}
+    columns["copies"] = copies.astype(np.uint32)
+    if places is not None:
+        columns[PLACES] = wide_lists(NodeSets(places[np.lexsort([places, sets.keys()])], copies))
+    return pa.table(columns)
 
 
-def _lists(sizes: Array, items: Array) -> pa.Array:
+def incidences_of(hyperedges: pa.Table, first_row: int) -> pa.Table:
+    """[M] Each `node` and `hyperedge` of some rows of `HYPEREDGES`, with its `rank` in the order
+    of the node's list."""
+    sets = NodeSets.from_column(hyperedges["members"])
+    ranks = rows = first_row + np.arange(len(sets))
+    if PLACES in hyperedges.column_names:
+        places = NodeSets.from_column(hyperedges[PLACES])
+        ranks = places.members[places.starts]
+    columns = {"node": sets.members, "hyperedge": rows[sets.owners], "rank": ranks[sets.owners]}
+    return pa.table({name: values.astype(np.uint32) for name, values in columns.items()})
+
+
+def incidence_table(incidences: pa.Table, start: int, stop: int) -> pa.Table:
+    """The rows of `INCIDENCES` for a range of nodes, given all their incidences."""
+    nodes = incidences["node"].to_numpy().astype(np.int64) - start
+    order = (nodes << 32 | incidences["rank"].to_numpy()).argsort()
+    degrees = np.bincount(nodes, minlength=stop - start)
+    lists = NodeSets(incidences["hyperedge"].to_numpy()[order], degrees)
+    return pa.table({"hyperedges": wide_lists(lists)})
+
+
+def wide_lists(sets: NodeSets) -> pa.Array:
     """In one type for all shards, so that one gather reads them all."""
-    return list_column(sizes, pa.array(items, pa.uint32()))
+    return list_column(sets.sizes, pa.array(sets.members, pa.uint32()))

@@ -5,7 +5,14 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from preprocess.common.errors import UserError
+from preprocess.shards.columns import Array
+from preprocess.tables.cells import plain_id
 from preprocess.tables.csv_table import DELIMITERS, plain_name
 
 MEMBERS = "members"
@@ -22,6 +29,9 @@ _SYNONYMS = {
     "timestamp": "time",
 }
 _NO_MEMBERS = re.compile(r"split|time|date|weight|label|edge|id|index|unnamed: \d+|__index.*|")
+# Printable ASCII without `"`, `\` and `{`, and with spaces only inside.
+_QUOTED = r'"[!#-\[\]-z|}~]+(?: +[!#-\[\]-z|}~]+)*"'
+_BARE = "[0-9A-Za-z_.-]+"
 _ENDS = {"source": "target|destination", "src": "dst|dest|tgt", "from": "to", "citing": "cited"}
 _ENDS |= {"sender": "receiver|recipient", "follower": "followee", "caller": "callee"}
 # Marks that often stand inside a name, so that only the user can make one the separator.
@@ -111,6 +121,43 @@ def split_members(cell: str, separator: str = " ") -> list[str]:
         mark = rf"\b{separator}\b" if separator.isalpha() else re.escape(separator)
         found = re.findall(rf'(?s){mark}|\s*"([^"]+)"|(.+?)(?={mark}|\Z)', cell)
     return [name for parts in found if (name := "".join(parts).strip())]
+
+
+def split_column(cells: pd.Series, separator: str) -> tuple[Array, pd.Series]:
+    """The number of members in each cell, and all their names. Lists that programs wrote are cut
+    by Arrow, which gives what `split_members` would."""
+    texts, mark = pa.array(cells, pa.large_string()), re.escape(separator)
+
+    def all_match(item: str) -> bool:
+        return bool(pc.all(pc.match_substring_regex(texts, f"^({item}({mark}{item})*)?$")).as_py())
+
+    if separator == " " and all_match(_QUOTED):
+        lists = pc.split_pattern(pc.ascii_trim(texts, '"'), '" "')
+    elif separator in (" ", ",", ";", "|") and all_match(_BARE):
+        lists = pc.split_pattern(texts, separator)
+    else:
+        lists = pa.array([split_members(cell, separator) for cell in cells], pa.list_(texts.type))
+    lists = pc.if_else(pc.equal(texts, ""), pa.scalar([], lists.type), lists)
+    sizes = pc.list_value_length(lists).to_numpy().astype(np.int64)
+    return sizes, pc.list_flatten(lists).to_pandas().astype(str)
+
+
+def irregular_names(names: pd.Series) -> tuple[list[str], bool]:
+    """The distinct names that may be blank, garbled or spelt in two ways, since only these need a
+    look one by one. Also whether all others are integers."""
+    words = pa.array(names, pa.large_string())
+    words = words.filter(pc.invert(pc.ascii_is_decimal(words)))
+    is_regular = pc.match_substring_regex(words, "^[0-9A-Za-z_-]{5,}$")  # No blank is that long.
+    return words.filter(pc.invert(is_regular)).unique().to_pylist(), not pc.any(is_regular).as_py()
+
+
+def respelt(names: pd.Series, spellings: dict[str, str]) -> pd.Series:
+    changed = {name: new for name, new in spellings.items() if name != new}
+    return names.mask(names.isin(changed), names.map(changed)).astype(str) if changed else names
+
+
+def plain_ids(names: pd.Series) -> pd.Series:
+    return respelt(names, {name: plain_id(name) for name in irregular_names(names)[0]})
 
 
 def join_members(names: Iterable[str]) -> str:

@@ -6,12 +6,12 @@ Shape letters: N nodes, E hyperedges.
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from preprocess.common.errors import UserError
-from preprocess.shards.columns import Array, positions_in_runs
+from preprocess.shards.columns import Array, narrow, positions_in_runs
 from preprocess.sources.hypergraphs.node_sets import (
     MappedKeys,
     NodeSets,
@@ -27,18 +27,30 @@ _MAX_FAILED_DRAWS = 5000
 _MATCHED_ATTEMPTS = 64  # After so many, any node of the type will do.
 
 
+class Pools(NamedTuple):
+    nodes: NodeSets  # of each pool
+    pool_of: Array  # [N]
+
+    @classmethod
+    def of(cls, pool_of: Array) -> "Pools":
+        pool_of = narrow(pool_of)  # Small integers are sorted in linear time.
+        return cls(NodeSets(pool_of.argsort(kind="stable"), np.bincount(pool_of)), pool_of)
+
+
 @dataclass(frozen=True)
 class NegativeSampler:
     types: Array  # [N] of every node that may be drawn
     forbidden: Array | MappedKeys  # sorted keys of the hyperedges that must not be drawn
     pools: Array | None = None  # [N] If given, a member is replaced by a node of the same pool.
+    sorted_pools: tuple[Pools, Pools] | None = None  # of `types` and `pools`, if already at hand
 
     def matched(self, is_trained: Array, known_nodes: int) -> Self:
         """A sampler that also keeps each member's status: in a training hyperedge (`is_trained`,
         [N]), in none, or unknown to the model. The data name a node because a hyperedge holds it,
         so a member without a training hyperedge would otherwise give a held-out positive away."""
-        is_unknown = np.arange(len(self.types)) >= known_nodes
-        return replace(self, pools=3 * self.types + np.where(is_unknown, 2, is_trained))
+        status = is_trained.astype(np.uint16)
+        status[known_nodes:] = 2
+        return replace(self, pools=3 * self.types.astype(np.uint16) + status, sorted_pools=None)
 
     def draw(
         self,
@@ -102,17 +114,13 @@ class NegativeSampler:
         return NodeSets(np.where(has_failed, sets.members, members), sets.sizes)
 
     @cached_property
-    def _by_type(self) -> tuple[NodeSets, Array]:
-        return _grouped(self.types)
+    def _by_type(self) -> Pools:
+        return self.sorted_pools[0] if self.sorted_pools else Pools.of(self.types)
 
     @cached_property
-    def _by_pool(self) -> tuple[NodeSets, Array]:
+    def _by_pool(self) -> Pools:
         assert self.pools is not None
-        return _grouped(self.pools)
-
-
-def _grouped(pool_of: Array) -> tuple[NodeSets, Array]:
-    return NodeSets(pool_of.argsort(kind="stable"), np.bincount(pool_of)), pool_of
+        return self.sorted_pools[1] if self.sorted_pools else Pools.of(self.pools)
 
 
 def _replace_members(

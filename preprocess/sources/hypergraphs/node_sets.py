@@ -106,10 +106,10 @@ class NodeSets:
         twice = (np.diff(self.sorted().members) == 0) & (np.diff(self.owners) == 0)
         return np.bincount(self.owners[1:][twice], minlength=len(self)) > 0
 
-    def partners(self) -> "NodeSets":
+    def partners(self, most: int = MAX_PARTNERS) -> "NodeSets":
         """For each member, the others in its hyperedge; an evenly spaced sample, if very many."""
         sizes = self.sizes[self.owners]
-        counts = (sizes - 1).clip(max=MAX_PARTNERS)
+        counts = (sizes - 1).clip(max=most)
         member = np.arange(len(counts)).repeat(counts)
         step = 1 + positions_in_runs(counts) * (sizes - 1)[member] // counts[member]
         index = (positions_in_runs(self.sizes)[member] + step) % sizes[member]

@@ -36,9 +36,14 @@ def baseline_scores(counts: csr_array, candidates: NodeSets) -> dict[str, Array]
     neighbours = csr_array((is_other.astype(np.int32), entries.coords), counts.shape)
     values = counts[first, second], _shared_neighbours(neighbours, first, second)
     return {
-        name: np.minimum.reduceat(partners.means(np.log1p(of_pairs)[which]), candidates.starts)
+        name: weakest_member(candidates, partners, of_pairs[which])
         for name, of_pairs in zip(BASELINES, values, strict=True)
     }
+
+
+def weakest_member(candidates: NodeSets, partners: NodeSets, of_pairs: Array) -> Array:
+    """[P] -> [E]"""
+    return np.minimum.reduceat(partners.means(np.log1p(of_pairs)), candidates.starts)
 
 
 def _shared_neighbours(neighbours: csr_array, first: Array, second: Array) -> Array:

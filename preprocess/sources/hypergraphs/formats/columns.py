@@ -4,12 +4,13 @@ import re
 from collections.abc import Collection
 from itertools import chain, combinations, groupby
 
+import numpy as np
 import pandas as pd
 
 from preprocess.common.errors import UserError
 from preprocess.sources.hypergraphs.formats.files import File
 from preprocess.sources.hypergraphs.listing import Listing
-from preprocess.sources.hypergraphs.names import MEASURE, ROLE, list_separator, split_members
+from preprocess.sources.hypergraphs.names import MEASURE, ROLE, list_separator, split_column
 from preprocess.tables.split_names import split_in_name
 
 Cells = tuple[str, ...]  # The garbage collector does not walk tuples of text, as it does lists.
@@ -27,15 +28,20 @@ def are_names(columns: list[str] | None) -> bool:
     return not all(map(_POSITIONS.fullmatch, columns or []))
 
 
-def read_lists(file: File, column: str, cells: dict[int, str]) -> Listing:
+def read_lists(file: File, column: str, cells: pd.Series) -> Listing:
     """A column with a list of members in each cell, by row."""
-    lists = [*cells.values()]
-    mark = file.settings.member_separator or list_separator(lists, f"{file.name}, {column}")
-    names = [split_members(cell, mark) for cell in lists]
-    is_recut = mark != " " and names != [*map(split_members, lists)]
-    return Listing.of_lists(f"lists of members in {column}", cells, names).noting(
-        is_revised=is_recut or any(map(NEW_LIST.search, lists)), member_separator=repr(mark)
+    mark = file.settings.member_separator or file.guess(
+        "member separator", lambda: list_separator(cells.tolist(), f"{file.name}, {column}")
     )
+    sizes, names = split_column(cells, mark)
+    rows = cells.index.to_numpy(np.int64)
+    listing = Listing.of_runs(f"lists of members in {column}", rows, sizes, names, None)
+    if file.is_piece:
+        return listing.noting(member_separator=repr(mark))
+    then = (sizes, names) if mark == " " else split_column(cells, " ")
+    is_recut = (sizes != then[0]).any() or not names.equals(then[1])
+    is_revised = is_recut or any(map(NEW_LIST.search, cells.tolist()))
+    return listing.noting(is_revised=is_revised, member_separator=repr(mark))
 
 
 def read_unnamed(file: File, lines: dict[int, Cells]) -> Listing:
@@ -46,36 +52,47 @@ def read_unnamed(file: File, lines: dict[int, Cells]) -> Listing:
     if given:
         parts = [*map(_slice, given)]
         rows = [tuple(cell for part in parts for cell in cells[part]) for cells in rows]
-        if not any(rows):
+        if not file.guess("has the columns", lambda: any(rows)):
             raise UserError(f"data.columns: no line of {file.name} has a cell {given[0]}")
         if len(given) == 1 and given[0].isdecimal():
-            cells = dict(zip(lines, map("".join, rows), strict=True))
+            cells = pd.Series([*map("".join, rows)], [*lines], dtype=str)
             return read_lists(file, f"column {given[0]}", cells)
-    is_typed, unused = file.settings.typed, 0
+    is_typed = file.settings.typed
     rows = rows if is_typed else [tuple(filter(None, cells)) for cells in rows]
-    while not given and not is_typed and _ends_in_measure(rows):
+    unused = 0 if given else file.guess("measures", lambda: _count_measures(file, rows))
+    rows = [cells[:-unused] for cells in rows] if unused else rows
+    if is_typed:
+        width = max(file.guess("roles", lambda: max(map(len, rows))), *map(len, rows))
+        roles = [f"member{number + 1}" for number in range(width)]
+        rows = [cells + ("",) * (width - len(cells)) for cells in rows]
+        return _timed(file, Listing.of_lists(f"typed tuples of {width}", lines, rows, roles), lines)
+    guess = f"all but the last {unused}, as weights or times" if unused else "all"
+    listing = _timed(file, Listing.of_lists("one hyperedge a line", lines, rows), lines)
+    return listing.noting(is_revised=unused or given, columns=guess)
+
+
+def _count_measures(file: File, rows: list[Cells]) -> int:
+    """How many of each line's last cells are no members."""
+    is_typed, unused = file.settings.typed, 0
+    while not is_typed and _ends_in_measure(rows):
         rows, unused = [cells[:-1] for cells in rows], unused + 1
-    if not given and (doubt := _doubt(rows, bool(is_typed))):
+    if doubt := _doubt(rows, bool(is_typed)):
         raise UserError(
             f"{file.name}: {doubt}; say which cells are members, as in data.columns=[1,2], [1..] "
             "for all, [2..] or [1..-2] for all but the first or last, or set data.format, as to gmt"
         )
-    if is_typed:
-        roles = [f"member{number + 1}" for number in range(max(map(len, rows)))]
-        rows = [cells + ("",) * (len(roles) - len(cells)) for cells in rows]
-        return _timed(Listing.of_lists(f"typed tuples of {len(roles)}", lines, rows, roles), lines)
-    guess = f"all but the last {unused}, as weights or times" if unused else "all"
-    listing = _timed(Listing.of_lists("one hyperedge a line", lines, rows), lines)
-    return listing.noting(is_revised=unused or given, columns=guess)
+    return unused
 
 
-def _timed(listing: Listing, lines: dict[int, Cells]) -> Listing:
+def _timed(file: File, listing: Listing, lines: dict[int, Cells]) -> Listing:
     """The lines' last cells are their times, if they are dates or Unix times and no members."""
     last = [cells[-1] if cells else "" for cells in lines.values()]
-    are_times = all(_UNIX_TIME.fullmatch(cell) or _DATE.match(cell) for cell in last)
-    if are_times and not listing.members["name"].isin(last).any():
-        return listing.with_columns(time=last)
-    return listing
+
+    def are_times() -> bool:
+        look_so = all(_UNIX_TIME.fullmatch(cell) or _DATE.match(cell) for cell in last)
+        return look_so and not listing.members["name"].isin(last).any()
+
+    return listing.with_columns(time=last) if file.guess("ends in times", are_times) else listing
 
 
 def require_members(file: File, members: pd.DataFrame, may_be_roles: bool) -> None:

@@ -12,14 +12,16 @@ from preprocess.sources.hypergraphs.formats import hif, lines, named, table
 from preprocess.sources.hypergraphs.formats.benson import read_benson
 from preprocess.sources.hypergraphs.formats.dhne import read_dhne
 from preprocess.sources.hypergraphs.formats.files import File
-from preprocess.sources.hypergraphs.listing import Listing, join_splits
+from preprocess.sources.hypergraphs.formats.node_table import read_nodes
+from preprocess.sources.hypergraphs.listing import Blanks, Listing, join_splits
+from preprocess.sources.hypergraphs.names import irregular_names, plain_ids, respelt
 from preprocess.tables.cells import plain_id
 from preprocess.tables.numbers import is_blank
 from preprocess.tables.open import open_table
 from preprocess.tables.split_names import split_in_name
 
 # Side files in Benson's collection, whose content would be mistaken for hyperedges.
-_ABOUT_NODES = re.compile(r"(?i)node-names|node-labels|label-names")
+ABOUT_NODES = re.compile(r"(?i)node-names|node-labels|label-names")
 _SEVERAL_IDS_A_LINE = re.compile(r"[\d\s,;]+")
 # Several ids in one name, an id that a spreadsheet rounded, or one in full-width digits.
 _BAD_ID = re.compile(r"\d+(?:[\s,;|]+\d+)+|\d(?:\.\d+)?[eE]\+\d+|[\uff10-\uff19]+")
@@ -36,18 +38,21 @@ _READERS = {
 
 
 def read_listing(files: list[File], nodes: File | None) -> Listing:
-    side_files = [file for file in files if len(files) > 1 and _ABOUT_NODES.search(file.name)]
+    side_files = [file for file in files if len(files) > 1 and ABOUT_NODES.search(file.name)]
     files = [file for file in files if file not in side_files and file != nodes]
     if len(files) > 1 and nodes is None and (nodes := find_node_table(files)):
         files.remove(nodes)
     listing, read = _read_hyperedges(files)
     if nodes:
-        listing = replace(listing, nodes=table.read_nodes(nodes))
+        listing = replace(listing, nodes=read_nodes(nodes))
     elif names := next(((f, n) for f in side_files if (n := _node_names(f)) is not None), None):
         listing, read = replace(listing, nodes=names[1]), [*read, names[0]]
     unread = [f"{file.name} was not read." for file in [*files, *side_files] if file not in read]
-    guesses = {} if read[0].format == "text" else {"format": read[0].format}
-    return _with_plain_names(listing.noting(*unread, **guesses))
+    return with_plain_names(listing.noting(*unread, **format_guess(read[0])))
+
+
+def format_guess(file: File) -> dict[str, str]:
+    return {} if file.format == "text" else {"format": file.format}
 
 
 def find_node_table(files: list[File]) -> File | None:
@@ -62,9 +67,16 @@ def _read_hyperedges(files: list[File]) -> tuple[Listing, list[File]]:
     others = [file for file in files if file not in numbers]
     if len(numbers) > 1 or (numbers and not others):
         return read_benson(numbers), numbers
+    chosen = files_by_split(others)
+    listing = join_splits({split: read_file(file) for split, file in chosen.items()})
+    return listing, [file for file in others if file in chosen.values()]
+
+
+def files_by_split(others: list[File]) -> dict[str | None, File]:
+    """The files of hyperedges: one for each split, or a single one under None."""
     splits = {split_in_name(file.name): file for file in others}
     if len(splits) == len(others) > 1 and "train" in splits and None not in splits:
-        return join_splits({s: _read_file(splits[s]) for s in SPLITS if s in splits}), others
+        return {split: splits[split] for split in SPLITS if split in splits}
     is_plain = len(others) > 1 and all(file.own_format == "text" for file in others)
     of_ids = [file for file in others if is_plain and _SEVERAL_IDS_A_LINE.fullmatch(file.text)]
     if of_ids and all(table.known_table(file) is None for file in others):
@@ -72,16 +84,20 @@ def _read_hyperedges(files: list[File]) -> tuple[Listing, list[File]]:
     if len(others) != 1:
         names = ", ".join(file.name for file in others) or "no file"
         raise UserError(f"the hyperedges may be in {names}; let data.path name one file")
-    return _read_file(others[0]), others
+    return {None: others[0]}
 
 
-def _read_file(file: File) -> Listing:
+def read_file(file: File) -> Listing:
     settings = file.settings
     if file.format in _READERS:
         if settings.columns and file.format not in ("lines", "matrix-market"):
             raise UserError(f"{file.name} is {file.format}; data.columns needs data.format=lines")
         return _READERS[file.format](file).noting(is_revised=file.format not in ("hif", "lines"))
-    if settings.header is not False and (frame := table.known_table(file)) is not None:
+    may_be_table = file.guesses.get("is table", settings.header is not False)
+    frame = table.known_table(file) if may_be_table else None
+    if file.guess("is table", lambda: frame is not None):
+        if frame is None:
+            raise UserError(f"{file.name} lacks the header that other parts have")
         return table.read_hyperedges(file, frame)
     if file.is_text:
         return lines.read_lines(file)
@@ -89,10 +105,12 @@ def _read_file(file: File) -> Listing:
         return lines.read_cells(file, sheet.rows)
 
 
-def _with_plain_names(listing: Listing) -> Listing:
-    """Refuses a garbled id. `NA` is blank among ids, or where it pads a row."""
+def with_plain_names(listing: Listing, drops_blanks: bool | None = None) -> Listing:
+    """Refuses a garbled id. Unless `drops_blanks` decides, `NA` is blank among ids, or where it
+    pads a row."""
     members, nodes = listing.members, listing.nodes
-    plain = {name: plain_id(name) for name in members["name"].unique().tolist()}
+    irregular, are_ids = irregular_names(members["name"])
+    plain = {name: plain_id(name) for name in irregular}
     if odd := next(filter(_BAD_ID.fullmatch, plain), None):
         row = listing.hyperedges["row"].iloc[members["hyperedge"][members["name"] == odd].iloc[0]]
         raise UserError(
@@ -100,20 +118,24 @@ def _with_plain_names(listing: Listing) -> Listing:
             "digits 0 to 9, keep to one separator, and name a column of lists in data.columns"
         )
     blanks = [name for name in plain if name and is_blank(name)]
-    are_ids = all(name.isdecimal() or is_blank(name) for name in plain.values())
+    are_ids &= all(name.isdecimal() or is_blank(name) for name in plain.values())
     is_blank_member = members["name"].isin(blanks)
-    if not are_ids and not members[is_blank_member].duplicated().any():
+    found = Blanks(bool(blanks), are_ids, bool(members[is_blank_member].duplicated().any()))
+    if not (found.are_dropped if drops_blanks is None else drops_blanks):
         blanks = []
     elif not listing.roles:
         members = members[~is_blank_member]
-    respelt = [*nodes["name"], *([] if are_ids else plain)]
-    is_revised = blanks or any(plain_id(n) != unicodedata.normalize("NFC", n) for n in respelt)
-    names = members["name"].map(plain | dict.fromkeys(blanks, "")).astype(str)
-    declared = {key: nodes[key].map(plain_id, "ignore") for key in nodes.filter(["name", "alias"])}
-    listing = replace(listing, members=members.assign(name=names), nodes=nodes.assign(**declared))
+    odd_names = [*irregular_names(nodes["name"])[0], *([] if are_ids else plain)]
+    is_revised = blanks or any(plain_id(n) != unicodedata.normalize("NFC", n) for n in odd_names)
+    members = members.assign(name=respelt(members["name"], plain | dict.fromkeys(blanks, "")))
+    listing = replace(listing, members=members, nodes=with_plain_ids(nodes), blanks=found)
     return listing.noting(
         *(f"{n!r} is a blank, not a node." for n in blanks), is_revised=is_revised
     )
+
+
+def with_plain_ids(nodes: pd.DataFrame) -> pd.DataFrame:
+    return nodes.assign(**{key: plain_ids(nodes[key]) for key in nodes.filter(["name", "alias"])})
 
 
 def _node_names(file: File) -> pd.DataFrame | None:

@@ -11,7 +11,7 @@ import pandas as pd
 from preprocess.common.errors import UserError
 from preprocess.shards.columns import Array
 from preprocess.sources.hypergraphs.formats.files import File
-from preprocess.sources.hypergraphs.limits import MAX_NODES, require_at_most
+from preprocess.sources.hypergraphs.limits import MAX_NODES_IN_MEMORY, require_at_most
 from preprocess.sources.hypergraphs.listing import Listing, join_splits
 from preprocess.tables.text import read_bytes, require_size
 
@@ -60,7 +60,7 @@ def _listing(where: str, tuples: Array, counts: Array | None) -> Listing:
     listing = Listing.of_lists(f"DHNE's tuples of {len(roles)}", range(len(names)), names, roles)
     if counts is None:
         return listing
-    require_at_most(MAX_NODES, counts.sum(), "nodes")
+    require_at_most(MAX_NODES_IN_MEMORY, counts.sum(), "nodes")
     count_of_role = zip(roles, map(int, counts.flat), strict=True)
     nodes = [(str(node), role) for role, count in count_of_role for node in range(count)]
     return replace(listing, nodes=pd.DataFrame(nodes, columns=["name", "type"], dtype=str))

@@ -8,7 +8,7 @@ from statistics import mode
 from preprocess.common.errors import UserError
 from preprocess.sources.hypergraphs import names
 from preprocess.sources.hypergraphs.formats import columns, table
-from preprocess.sources.hypergraphs.formats.files import File
+from preprocess.sources.hypergraphs.formats.files import HEADER_LINES, File
 from preprocess.sources.hypergraphs.listing import Listing
 from preprocess.tables.csv_table import DELIMITERS, MAX_TITLE_LINES, Record, read_records, read_rows
 
@@ -20,18 +20,28 @@ _COUNT = re.compile(r"\d{1,11}")
 _NUMBER = re.compile(r"[-+]?[\d.]+")
 
 
+class NoHyperedge(UserError):
+    """The lines are all blank or comments."""
+
+
 def read_lines(file: File) -> Listing:
     text, comments = _COMMENT.subn("", "\n".join(file.lines))
     lines = [_ASIDE.sub("", n) if "#" in n or "{" in n else n for n in text.split("\n")]
     given = file.settings.separator or file.settings.member_separator
-    mark = given or names.list_separator(lines, file.name)
-    filled = [*filter(str.strip, lines)] if given and not file.settings.separator else []
-    if filled and mark not in filled[0] and all(map(_COLUMN_BREAK.search, filled)):
+    mark = given or file.guess("mark", lambda: names.list_separator(lines, file.name))
+    filled = [*filter(str.strip, lines)]
+
+    def is_wide() -> bool:
+        return bool(filled) and mark not in filled[0] and all(map(_COLUMN_BREAK.search, filled))
+
+    if given and not file.settings.separator and file.guess("is wide", is_wide):
         raise UserError(
             f"{file.name} may be a table or one hyperedge a line; name its column of lists in "
             "data.columns, or set data.separator in place of data.member_separator"
         )
-    are_lists = not given and all(map(names.BRACKETED.fullmatch, filter(str.strip, lines)))
+    are_lists = not given and file.guess(
+        "lists", lambda: all(map(names.BRACKETED.fullmatch, filled))
+    )
     if are_lists or len(mark) > 1:
         found: Iterable[Record] = enumerate((names.split_members(n, mark) for n in lines), start=1)
     else:
@@ -50,8 +60,11 @@ def read_cells(file: File, records: Iterable[Record], separator: str = "") -> Li
     """Reads the lines of a text or the rows of a worksheet."""
     lines = {n: tuple(map(str.strip, cells)) for n, cells in records if "".join(cells).strip()}
     if not lines:
-        raise UserError(f"{file.name} holds no hyperedge")
-    header, is_revised = _find_header(file, lines, separator)
+        raise NoHyperedge(f"{file.name} holds no hyperedge")
+    header, is_revised = file.guess("header", lambda: _find_header(file, lines, separator))
+    file.guesses[HEADER_LINES] = header or 0
+    if header is None and file.partition:
+        raise UserError(f"{file.name} needs a header, since its folders' names add columns to it")
     if header is None:
         return columns.read_unnamed(file, lines).noting(is_revised=is_revised, header="none")
     found = read_rows(file.path, ((n, [*cells]) for n, cells in lines.items() if n >= header), [])

@@ -6,19 +6,19 @@ from itertools import chain
 from typing import TypeGuard
 
 import pandas as pd
+import pyarrow as pa
 
 from preprocess.common.errors import UserError
+from preprocess.shards.columns import Array, first_rows
 from preprocess.sources.hypergraphs.formats import columns
-from preprocess.sources.hypergraphs.formats.files import File
+from preprocess.sources.hypergraphs.formats.files import HEADER_LINES, File
+from preprocess.sources.hypergraphs.formats.parquet import as_texts
 from preprocess.sources.hypergraphs.limits import MAX_ROLES, require_at_most
-from preprocess.sources.hypergraphs.listing import FEATURE, Listing
-from preprocess.sources.hypergraphs.names import MEMBERS, column_name, member_columns
-from preprocess.tables.cells import plain_id, vector_columns
+from preprocess.sources.hypergraphs.listing import Listing
+from preprocess.sources.hypergraphs.names import MEMBERS, column_name, member_columns, plain_ids
 from preprocess.tables.csv_table import MissingColumn, Table
-from preprocess.tables.numbers import plain_numbers, read_numbers
 from preprocess.tables.open import open_table
 from preprocess.tables.split_names import flag_columns, splits_of_flags
-from preprocess.tables.text import format_of
 
 _TIME_COLUMN = re.compile(r"year|ts|datetime|created([ _]at)?|.*[ _](date|timestamp)|unix[ _]?time")
 _ISO_DATE = r"\d{4}-\d\d-\d\d($|[ T]\d)"
@@ -26,30 +26,47 @@ _ISO_DATE = r"\d{4}-\d\d-\d\d($|[ T]\d)"
 
 def known_table(file: File) -> pd.DataFrame | None:
     """Parquet, or a table whose header has `node`, `members` or a name in `data.columns`."""
-    given, is_parquet = file.settings.columns, format_of(file.path) in (".parquet", ".pq")
+    if file.is_parquet:
+        return parquet_frame(file, file.parquet)
+    given = file.settings.columns
     keys = {"node", MEMBERS, *map(column_name, given if given and columns.are_names(given) else [])}
 
     def key_column(lines: list[list[str]]) -> list[str]:
         lines = [cells for cells in lines if not re.match(r"\s*[#%].", "".join(cells[:1]))]
-        found = [cell for cell in chain(*lines) if column_name(cell) in keys or is_parquet]
+        found = [cell for cell in chain(*lines) if column_name(cell) in keys]
         return [*filter(None, found)][:1] or [MEMBERS]
 
     try:
-        settings = file.settings.model_copy(update={"header": None})
+        separator = file.settings.separator or file.guesses.get("separator")
+        settings = file.settings.model_copy(update={"header": None, "separator": separator})
         with open_table(file.path, key_column, settings) as table:
-            return frame_of(file, table).rename(lambda row: row - is_parquet)
+            file.guesses.update({"separator": table.delimiter, HEADER_LINES: table.title_lines + 1})
+            return frame_of(file, table)
     except MissingColumn:
         return None
 
 
 def frame_of(file: File, table: Table) -> pd.DataFrame:
-    """The index holds row numbers. Columns without a name, such as pandas's index, are dropped."""
-    names, records = pd.Index(map(column_name, table.header)), [*table.rows]
+    """The index holds row numbers."""
+    rows = {row: [*map(str.strip, cells)] for row, cells in table.rows if "".join(cells).strip()}
+    frame = pd.DataFrame([*rows.values()], [*rows], range(len(table.header)), dtype=str)
+    return _named(file, frame, table.header, table.delimiter)
+
+
+def parquet_frame(file: File, rows: pa.Table) -> pd.DataFrame:
+    frame = pd.DataFrame({i: as_texts(each).to_pandas() for i, each in enumerate(rows.columns)})
+    return _named(file, frame[(frame != "").any(axis=1)], rows.column_names, "")
+
+
+def _named(file: File, frame: pd.DataFrame, header: list[str], separator: str) -> pd.DataFrame:
+    """Columns without a name, such as pandas's index, are dropped."""
+    own = [*map(column_name, header)]
+    added = {name: cell for name, cell in file.partition.items() if column_name(name) not in own}
+    names = pd.Index([*own, *map(column_name, added)])
     if len(twice := names[names.duplicated() & (names != "")]):
         raise UserError(f"{file.name} has two columns for {twice[0]!r}")
-    rows = {row: [*map(str.strip, cells)] for row, cells in records if "".join(cells).strip()}
-    frame = pd.DataFrame([*rows.values()], [*rows], names, dtype=str)
-    frame.attrs |= {"header": [*names], "separator": table.delimiter}
+    frame = frame.join(pd.DataFrame(added, frame.index, dtype=str)).set_axis(names, axis=1)
+    frame.attrs |= {"header": [*names], "separator": separator}
     return frame.loc[:, names != ""]
 
 
@@ -59,8 +76,11 @@ def is_node_table(frame: pd.DataFrame | None) -> TypeGuard[pd.DataFrame]:
 
 def read_hyperedges(file: File, frame: pd.DataFrame) -> Listing:
     # Files that were joined repeat their header.
-    is_header = (frame.apply(lambda cells: cells.str.casefold()) == frame.columns).all(axis=1)
-    is_skipped = is_header | frame.iloc[:, 0].str.match(r"[#%]\s|```")
+    first = frame.iloc[:, 0]
+    alike = frame[first.str.lower() == frame.columns[0]] if frame.columns[0].isascii() else frame
+    is_header = (alike.apply(lambda cells: cells.str.casefold()) == frame.columns).all(axis=1)
+    is_comment = first[first.str.startswith(("#", "%", "`"))].str.match(r"[#%]\s|```")
+    is_skipped = frame.index.isin([*alike.index[is_header], *is_comment.index[is_comment]])
     skipped, frame = frame.index[is_skipped], frame[~is_skipped]
     labels = frame.get("label", pd.Series(dtype=str)).str.lower()
     if labels.isin(["0", "1", "false", "true"]).all() and labels.isin(["0", "false"]).any():
@@ -70,16 +90,17 @@ def read_hyperedges(file: File, frame: pd.DataFrame) -> Listing:
         )
     frame = frame if "time" in frame else frame.rename(columns={"date": "time"})
     if flags := flag_columns([] if "split" in frame else [*frame]):
-        splits = splits_of_flags(frame[flags].to_dict("list"), lambda i: _where(file, frame, i))
+        splits = splits_of_flags(frame[flags].to_dict("list"), lambda i: where_in(file, frame, i))
         frame = frame.drop(columns=flags).assign(split=splits)
     shared, used = frame.filter(["split"]), _given_columns(file, frame)
-    if times := _time_columns(frame)[:1]:
+    if times := file.guess("times", lambda: _time_columns(frame))[:1]:
+        _require_columns(file, frame, times)
         shared = shared.assign(time=frame[times[0]])
     if not used and {"edge", "node"} <= {*frame}:
         listing, used = _read_incidences(file, frame, shared), ["edge", "node", "type"]
     else:
         if len(used := used or [*frame.filter([MEMBERS])]) == 1:
-            listing = columns.read_lists(file, f"the column {used[0]}", frame[used[0]].to_dict())
+            listing = columns.read_lists(file, f"the column {used[0]}", frame[used[0]])
         else:
             listing, used = _read_member_columns(file, frame, used)
         if {*times} & {*used} and file.settings.split != "time":  # a member, such as the hour
@@ -95,29 +116,24 @@ def read_hyperedges(file: File, frame: pd.DataFrame) -> Listing:
     )
 
 
+def _require_columns(file: File, frame: pd.DataFrame, names: list[str]) -> None:
+    if missing := [name for name in names if name not in frame]:
+        raise UserError(f"{file.name} has no column {missing[0]!r}, as other parts have")
+
+
 def node_table(file: File) -> pd.DataFrame:
-    if not is_node_table(frame := known_table(file)):
+    return checked_node_table(file, known_table(file))
+
+
+def checked_node_table(file: File, frame: pd.DataFrame | None) -> pd.DataFrame:
+    if not is_node_table(frame):
         raise UserError(
             f"{file.name} is not a table of nodes: it needs a column `node`, and no `edge`"
         )
     return frame
 
 
-def read_nodes(file: File) -> pd.DataFrame:
-    frame, features = node_table(file), {}
-    for name in frame.columns.drop(["node", "type", "name"], errors="ignore"):
-        cells = frame[name].tolist()
-        vectors = vector_columns(cells, name, lambda index: _where(file, frame, index))
-        for part, values in (vectors or {name: cells}).items():
-            texts = plain_numbers(values, frame.attrs["separator"] == ";", file.settings.decimal)
-            features[FEATURE + part], faults = read_numbers(texts, f"the feature {part!r}")
-            for index, fault in faults.items():
-                raise UserError(f"{_where(file, frame, index)}: {fault}")
-    nodes = frame.filter(["node", "type", "name"]).rename(columns={"name": "alias", "node": "name"})
-    return nodes.join(pd.DataFrame(features, frame.index))
-
-
-def _where(file: File, frame: pd.DataFrame, index: int) -> str:
+def where_in(file: File, frame: pd.DataFrame, index: int) -> str:
     return f"{file.name}, row {frame.index[index]}"
 
 
@@ -142,17 +158,24 @@ def _given_columns(file: File, frame: pd.DataFrame) -> list[str]:
 def _read_incidences(file: File, frame: pd.DataFrame, shared: pd.DataFrame) -> Listing:
     if len(nameless := frame.index[frame["edge"] == ""]):
         raise UserError(f"{file.name}, row {nameless[0]} has no edge")
-    numbers, distinct = frame["edge"].map(plain_id).factorize()
-    if len(distinct) == len(frame) > 1:
+    numbers, distinct = plain_ids(frame["edge"]).factorize()
+    if len(distinct) == len(frame) > 1 and not file.is_piece:
         raise UserError(f"{file.name} has each edge once; if nodes are lists, data.columns=[node]")
     members = frame.filter(["node", "type"]).rename(columns={"node": "name"})
     if "split" in shared:
-        torn = frame["edge"][shared["split"].groupby(numbers).transform("nunique") > 1]
-        if len(torn):
-            raise UserError(f"{file.name}: the edge {torn.iloc[0]!r} lies in two splits")
-    hyperedges = shared.assign(row=frame.index).groupby(numbers).first()
+        require_one_split(file.name, frame["edge"], numbers, shared["split"])
+    hyperedges = shared.assign(row=frame.index).iloc[first_rows(numbers)].reset_index(drop=True)
     listing = Listing("edge,node rows", hyperedges, members.assign(hyperedge=numbers))
+    if file.is_piece:  # Other pieces may hold more of each edge.
+        return listing.with_columns(edge=distinct)
     return listing.noting(is_revised=len(distinct) != frame["edge"].nunique())
+
+
+def require_one_split(where: str, edges: pd.Series, numbers: Array, splits: pd.Series) -> None:
+    """The rows' edges have these numbers, by first appearance."""
+    codes = splits.factorize()[0]
+    if len(torn := edges[codes != codes[first_rows(numbers)][numbers]]):
+        raise UserError(f"{where}: the edge {torn.iloc[0]!r} lies in two splits")
 
 
 def _read_member_columns(
@@ -169,9 +192,11 @@ def _read_member_columns(
     if may_be_roles and is_typed is not False:
         require_at_most(MAX_ROLES, len(used), f"typed columns in {file.name}")
     if not given:
-        columns.require_members(file, frame[used], may_be_roles)
+        file.guess("members", lambda: columns.require_members(file, frame[used], may_be_roles))
     if is_typed is None:
-        is_typed = may_be_roles and columns.are_typed(file, frame[used])
+        is_typed = may_be_roles and file.guess(
+            "typed", lambda: columns.are_typed(file, frame[used])
+        )
     names, shown = frame[used].to_numpy().tolist(), ", ".join(used[:MAX_ROLES])
     names = names if is_typed else [list(filter(None, row)) for row in names]
     layout = f"a table of {'typed' if is_typed else 'untyped'} members in {shown}"
