@@ -97,6 +97,9 @@ class RayPool(ExitStack):
                         crashes[step] += 1
                         waiting.appendleft(step)
                     self._report_crash(error, is_fatal=crashes[step] == MAX_CRASHES)
+                    # A lost node's idle actors must not each count as a crash of this step.
+                    self._calls |= {idle.ready.remote(): (idle, None) for idle in self._idle}
+                    self._idle = []
                     continue
                 if isinstance(result, Exception):
                     raise result

@@ -17,7 +17,7 @@ def move_model(model: nn.Module, device: torch.device) -> None:
 
     def to_device(_: nn.Module, arguments: Any, keywords: Any) -> Any:
         moved = tree_map_only(Tensor, lambda tensor: tensor.to(device), (arguments, keywords))
-        return tree_map_only(Batch, lambda batch: batch.map_tensors(lambda t: t.to(device)), moved)
+        return tree_map_only(Batch, lambda batch: batch.on_device_of(model), moved)
 
     model.to(device)
     model.register_forward_pre_hook(to_device, with_kwargs=True)

@@ -41,6 +41,11 @@ class Batch:
         fields = tree_map_only(Tensor, function, vars(self))
         return replace(self, **tree_map_only(Structure, lambda s: s.map_indices(function), fields))
 
+    def on_device_of(self, model: nn.Module) -> Self:
+        """A predictor needs this only for another method of its model than `forward`."""
+        device = next(model.parameters()).device
+        return self if device.type == "cpu" else self.map_tensors(lambda t: t.to(device))
+
 
 B = TypeVar("B", bound=Batch)
 

@@ -3,6 +3,7 @@ that it gives for one file."""
 
 import datetime
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,14 @@ import pytest
 import torch
 from pyarrow import parquet
 
+from pipeline.config.load import load_job
 from pipeline.inference.parts import buckets, graphs
 from pipeline.inference.predictor import Predictor
 from pipeline.runs.stored_model import StoredModel
 from pipeline.tasks import Batch
 from preprocess.common.errors import UserError
 from preprocess.sources.sets.tracks import FEATURES
+from tests.support import ROOT, run_of
 from tests.support.graph_tables import communities, graph_run, one_graph, write_tables
 from tests.support.hypergraphs import clustered, hypergraph_run, write_lines
 from tests.support.molecule_tables import measurements, table_run, write_measurements
@@ -214,6 +217,21 @@ def test_other_refusals(molecules, tmp_path):
     assert pd.read_parquet("out")["error"].notna().all() and not Path("out/_SUCCESS").exists()
 
 
+def test_a_users_own_task(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    job = load_job(str(ROOT / "examples/trail_slope.yaml"), ["data.options.trails=8", *FEW])
+    job.code.trust()
+    model = model_of(run_of(job))
+    write_parts(
+        tmp_path / "in", pd.DataFrame({"id": range(4), "heights": ["1 2", "x", "0 3", "1 1"]})
+    )
+    with pytest.raises(UserError, match="--trust-code"):
+        predict(model, "in", "-o", "out/")
+    assert predict(model, "in", "-o", "out/", "--trust-code")["rejected"] == 1
+    expected = predicted_file(tmp_path, model, "in", "--trust-code").astype({"id": int})
+    assert_same_rows(pd.read_parquet("out"), expected[ANSWERS], "id")
+
+
 @pytest.mark.parametrize("newer", [False, True])
 def test_hyperedges_and_their_completions(hyperedges, tmp_path, newer):
     members = [*clustered(30, seed=1), [0, 48], [0, 999]]
@@ -282,6 +300,13 @@ def test_a_graph_is_scored_whole_though_its_rows_are_in_many_files(node_labels, 
         assert_same_rows(pd.read_parquet(folder), expected, ["graph_id", "node_id"])
 
 
+def test_a_table_of_graphs_that_would_not_be_read_is_refused(node_labels, tmp_path):
+    tables = communities(2)
+    write_graph_parts(tmp_path / "in", {"nodes": tables["nodes"], "links": tables["edges"]})
+    with pytest.raises(UserError, match=r"links/part-.* would not be read"):
+        predict(node_labels, "in", "-o", "out/")
+
+
 def test_one_graph_is_one_part(tmp_path):
     whole = write_graph_parts(tmp_path / "in", one_graph(30))
     model = model_of(graph_run(whole, tmp_path, "data.targets=side", *FEW))
@@ -334,7 +359,9 @@ def test_a_model_on_another_device_gets_every_tensor_there(
         (points, pd.DataFrame(square)),
     ]:
         stored, devices = StoredModel.read(folder), set()
-        monkeypatch.setattr(type(stored.build()), "forward", check)
+        model_class = type(stored.build())
+        for method in {"forward", "predict"} & {*dir(model_class)}:
+            monkeypatch.setattr(model_class, method, check)
         with monkeypatch.context() as patches, pytest.raises(Reached):
             # Collation reads some buffers, so those need their values.
             patches.setattr(torch.nn.Module, "to", move_parameters)

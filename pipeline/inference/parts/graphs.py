@@ -22,7 +22,7 @@ from preprocess.common.storage import Location
 from preprocess.sources.graphs.sheets import GRAPH_ID, ID_COLUMNS
 from preprocess.tables.cells import plain_id
 from preprocess.tables.csv_table import plain_name
-from preprocess.tables.open import column_texts
+from preprocess.tables.open import SUFFIXES, column_texts
 
 MAX_BROKEN_GRAPHS = 100  # in one part, which is read again without each
 _WHERE = re.compile(rf"\b({'|'.join(ID_COLUMNS)})\.parquet(?:, row (\d+))?")
@@ -35,6 +35,13 @@ def plan_graphs(planner: Planner) -> Plan:
         return Plan(answers, [partial(_answer_whole, planner.input, answers)], planner.files)
     if not files.get("nodes"):
         raise UserError(f"{planner.input} has no table `nodes`, such as nodes/part-0.parquet")
+    read = [file for of_table in files.values() for file in of_table]
+    tables = {file.name for file in planner.files if file.size and file.format in SUFFIXES}
+    if others := tables - {file.name for file in read}:  # Predictions would lack those rows.
+        raise UserError(
+            f"{planner.input / min(others)} would not be read; make it part of a table called "
+            "nodes, edges, hyperedges or graphs, or begin its name with _ to leave it out"
+        )
     scans = {k: planner.scan(found, has_named_columns=False) for k, found in files.items() if found}
     schemas = {k: pa.schema([*common_schema(s, planner.input), *ORIGIN]) for k, s in scans.items()}
     has_many = all(_column(schema, GRAPH_ID) for schema in schemas.values())
@@ -46,7 +53,7 @@ def plan_graphs(planner: Planner) -> Plan:
             steps.append(partial(_spill, group, file, schemas[level], count))
     planner.run("Grouping", steps)
     parts: list[Part] = [partial(_answer, spills, schemas, i, answers) for i in range(count)]
-    return Plan(answers, parts, [file for of_table in files.values() for file in of_table])
+    return Plan(answers, parts, read)
 
 
 def _files_of_tables(planner: Planner) -> dict[str, list[InputFile]]:

@@ -173,7 +173,7 @@ class GraphProperties(Task[GraphBatch]):
             self.schema,
             self.targets,
             model.reads_labels,
-            lambda rows: forward(self._collator.for_prediction(rows, model)),
+            lambda rows: forward(self._collator.for_prediction(rows, model).on_device_of(model)),
         )
         return Prediction(
             predict_file=predictor.predict_file, predict_frames=predictor.predict_frames

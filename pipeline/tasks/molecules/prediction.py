@@ -61,9 +61,8 @@ class MoleculePredictor:
     def embed(self, cells: Columns) -> Columns:
         table, errors = self._read(cells)
         columns: Columns = {name: [None] * len(errors) for name in self.embedding_columns}
-        device = next(self.model.parameters()).device
         for rows in _batches(table):
-            batch = self.collate(rows).map_tensors(lambda tensor: tensor.to(device))
+            batch = self.collate(rows).on_device_of(self.model)
             vectors, indices = self.model.embed(batch).cpu().numpy(), rows["row"].to_pylist()
             for column, numbers in zip(columns.values(), vectors.T, strict=True):
                 for index, number in zip(indices, numbers, strict=True):
