@@ -51,7 +51,8 @@ class Preprocessing:
 
     def _from_source(self, data: DataSettings) -> tuple[Location, ShardManifest, Source | None]:
         try:
-            build = ShardBuild(open_source(data), self.storage, self.job.code)
+            (source := open_source(data)).use_tasks(self.executor.map_pieces)
+            build = ShardBuild(source, self.storage, self.job.code)
         except UserError:  # Release 0.1.0 refused less.
             if stopped := self._stopped_run():
                 return stopped.shards, stopped.manifest, None

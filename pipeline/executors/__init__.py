@@ -1,7 +1,7 @@
 """Where the driver's work runs: in the calling process, or on Ray. The results are the same."""
 
-from collections.abc import Callable, Iterator
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 from pipeline.runs.lock import Lock
 from pipeline.runs.run import Run
@@ -22,6 +22,9 @@ class Executor(Protocol):
 
     def train(self, run: Run, lock: Lock) -> None:
         """Returns once the run's result is written."""
+
+    def map_pieces(self, function: Callable[[Any], T], pieces: Sequence[Any]) -> Iterator[T]:
+        """Like `map`, over a source's pieces of rows."""
 
     def map_runs(self, function: Callable[[Run], T], runs: list[Run]) -> list[T]:
         """Calls `function`, which may call `train`, for each run. Calls may overlap."""

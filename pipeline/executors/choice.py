@@ -1,6 +1,7 @@
 """The setting `executor`, and what `auto` means."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from pipeline.cluster.connect import Cluster
 from pipeline.config.job import Job
@@ -50,6 +51,9 @@ class BySize:
 
     def train(self, run: Run, lock: Lock) -> None:
         self.for_run(run).train(run, lock)
+
+    def map_pieces(self, function: Callable[[Any], T], pieces: Sequence[Any]) -> Iterator[T]:
+        return self._for_size(sum(map(len, pieces)), 0).map_pieces(function, pieces)
 
     def map_runs(self, function: Callable[[Run], T], runs: list[Run]) -> list[T]:
         is_large = all(self.for_run(run) is self._large for run in runs)

@@ -1,9 +1,10 @@
 """Preprocesses and trains in the calling process, with one DeepSpeed worker and no Ray."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 from pipeline.console import Console, TrainingBar
 from pipeline.errors import RunError, worker_error
@@ -61,6 +62,9 @@ class LocalExecutor:
             raise known or RunError(failure) from error
         if not run.result_file.is_file():
             self.interrupts.raise_if_received()
+
+    def map_pieces(self, function: Callable[[Any], T], pieces: Sequence[Any]) -> Iterator[T]:
+        return map(function, pieces)
 
     def map_runs(self, function: Callable[[Run], T], runs: list[Run]) -> list[T]:
         return [*map(function, runs)]

@@ -1,10 +1,11 @@
 """Preprocesses with Ray Data, and trains on Ray actors. Ray starts at the first use."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pipeline.cluster.connect import Cluster
 from pipeline.config.job import TrainSettings
@@ -61,6 +62,15 @@ class RayExecutor:
                 with suppress(OSError):  # The head's disk may not outlive the job.
                     (run.folder / "logs" / log.name).write(log.read_bytes())
             raise
+
+    def map_pieces(self, function: Callable[[Any], T], pieces: Sequence[Any]) -> Iterator[T]:
+        self._wait_for_a_cpu()
+        from pipeline.cluster.tasks import map_as_tasks
+
+        with self.console.bar("Reading", sum(map(len, pieces)), "row") as bar:
+            for piece, result in zip(pieces, map_as_tasks(function, pieces), strict=True):
+                bar.update(len(piece))
+                yield result
 
     def map_runs(self, function: Callable[[Run], T], runs: list[Run]) -> list[T]:
         """Side by side, as far as Ray has room. After a failure, no further run starts."""

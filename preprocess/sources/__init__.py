@@ -3,7 +3,7 @@
 import json
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -19,6 +19,8 @@ from preprocess.shards.stages import Stages
 from preprocess.sources.overview import Overview
 
 ALL_ROWS_SCORED = "{} names no splits, so it is read whole."
+# Like `map`, over pieces of rows. The function may be pickled, and run in other processes.
+MapPieces = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ class Source(ABC):
         """Whether `data.seed` decides which rows are in which split. If so, each run of `--repeat`
         gets the next `data.seed`. If not, all of them share their shards."""
         return False
+
+    def use_tasks(self, map_pieces: MapPieces) -> None:  # noqa: B027
+        """Offers the executor's tasks for the work on each row that `describe` cannot avoid."""
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import io
 import os
+from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -23,13 +25,14 @@ from pipeline.inference.parts.worker import Worker
 from pipeline.interrupts import Interrupts
 from preprocess.common.storage import Location
 from preprocess.shards.format import MANIFEST
+from preprocess.sources.molecules.table import identities
 from tests.preprocess.test_build import (
     assert_a_wrong_shape_is_named,
     assert_only_missing_and_damaged_shards_are_redone,
     build,
     contents,
 )
-from tests.support import QUIET, hot, small_run, with_database
+from tests.support import QUIET, hot, local_executor, small_run, with_database
 from tests.support.graph_tables import communities, graph_run, write_tables
 from tests.support.molecule_tables import SMALL, measurements, table_run, write_measurements
 from tests.support.parts import assert_same_rows, predict, write_parts
@@ -66,6 +69,28 @@ def test_ray_writes_the_same_bytes_as_this_process(on_ray, pcqm, tmp_path):
     (first, _), (second, _) = build(pcqm, tmp_path / "a"), build(pcqm, tmp_path / "b", on_ray)
     assert first.name == second.name
     assert contents(first) == contents(second)
+
+
+@pytest.mark.parametrize("split", ["random", "scaffold"])
+def test_tasks_split_a_table_of_molecules_as_this_process_does(
+    on_ray, tmp_path, monkeypatch, split
+):
+    def shards(executor, workdir):
+        settings = [f"data.path={file}", f"workdir={tmp_path / workdir}", f"data.split={split}"]
+        job = load_job("molecules", [*settings, "data.targets=[logD, halogen]"])
+        report = preprocess_job(job, QUIET, executor)
+        assert report["rejected"] == 1 and report["conflicting_repeats"]
+        return contents(Path(report["shards"]))
+
+    table = measurements()[::2].reset_index()
+    table.loc[[20, 50, 80], "smiles"] = ["C1", "CCC(=O)[O-].[Na+]", "CCC(=O)O"]
+    table.loc[::9, "smiles"] = [f"C1{'C' * size}C1" for size in range(1, 11)]
+    table.to_csv(file := tmp_path / "table.csv", index=False)
+    expected, said = shards(local_executor(), "local"), io.StringIO()
+    monkeypatch.setattr(identities, "PIECE_ROWS", 16)
+
+    assert shards(replace(on_ray, console=Console(said)), "ray") == expected
+    assert "Reading: 100%" in said.getvalue()
 
 
 def test_only_missing_and_damaged_shards_are_redone(on_ray, pcqm, tmp_path):

@@ -48,6 +48,10 @@ class Cells:
     split_columns: list[str] = field(default_factory=list)
     guesses: list[Guess] = field(default_factory=list)
 
+    @property
+    def gives_splits(self) -> bool:
+        return self.splits[0] is not None
+
     def where(self, row: int, start: int = 0) -> str:
         return f"{self.files[start + row]}, row {self.lines[start + row]}"
 

@@ -9,10 +9,11 @@ import pyarrow as pa
 
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location, checksum, fingerprint
+from preprocess.settings import DataSettings
 from preprocess.shards.columns import Array
 from preprocess.shards.format import Moments, encode_shard
 from preprocess.shards.reader import Split
-from preprocess.sources import Converted, Source, rejected_rows_of, with_rejected_rows
+from preprocess.sources import Converted, MapPieces, Source, rejected_rows_of, with_rejected_rows
 from preprocess.sources.molecules.featuriser import describe_features
 from preprocess.sources.molecules.labelled import convert_labelled
 from preprocess.sources.molecules.table.cells import Cells, read_cells, whole_names
@@ -21,7 +22,7 @@ from preprocess.sources.molecules.table.overview import overview_of
 from preprocess.sources.molecules.table.remarks import conflict_remarks, label_remarks
 from preprocess.sources.molecules.table.splitting import Splits, assign_splits
 from preprocess.sources.overview import Overview
-from preprocess.splits import describe_sample, sample_rows
+from preprocess.splits import describe_sample, require_no_fold, sample_rows
 from preprocess.tables.csv_table import columns_matching, listed
 from preprocess.tables.labels import Target, infer_target
 
@@ -33,13 +34,22 @@ class MoleculeTable(Source):
     reads_fold = True
     checked_rows = 50_000
 
+    def __init__(self, settings: DataSettings) -> None:
+        super().__init__(settings)
+        self._map_pieces: MapPieces = map
+
+    def use_tasks(self, map_pieces: MapPieces) -> None:
+        self._map_pieces = map_pieces
+
     @cached_property
     def targets(self) -> list[str]:
         return self._cells.targets
 
     @property
     def draws_split(self) -> bool:
-        return not self._splits.is_given
+        if self._cells.gives_splits:
+            require_no_fold(self.settings)
+        return not self._cells.gives_splits
 
     def describe(self) -> dict[str, Any]:
         data, keys = self._data, {"split", "seed", "valid_share", "test_share", "fold"}
@@ -173,7 +183,8 @@ class MoleculeTable(Source):
     @cached_property
     def _splits(self) -> Splits:
         is_class = [target.kind != "regression" for target in self._targets]
-        return assign_splits(self._data, self.settings, self._data.labels[:, is_class])
+        classes = self._data.labels[:, is_class]
+        return assign_splits(self._data, self.settings, classes, self._map_pieces)
 
     def __getstate__(self) -> dict[str, Any]:
         """Ray's tasks need their pieces, and not the whole table."""

@@ -5,17 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from rdkit import Chem, rdBase
 
-from preprocess.common.errors import RowError, UserError
+from preprocess.common.errors import UserError
 from preprocess.settings import DataSettings
 from preprocess.shards.columns import Array
-from preprocess.sources.molecules.canonical import without_atom_maps
-from preprocess.sources.molecules.featuriser import parse_smiles
+from preprocess.sources import MapPieces
 from preprocess.sources.molecules.huckel import components
+from preprocess.sources.molecules.table.identities import identify
 from preprocess.sources.molecules.table.measurements import Measurements
-from preprocess.sources.molecules.table.parents import parent_of
-from preprocess.sources.molecules.table.scaffolds import scaffold_of
 from preprocess.splits import assign_groups
 
 
@@ -25,21 +22,21 @@ class Splits:
     faults: dict[int, str]  # of every other row
     conflicts: list[dict[str, Any]]  # repeats whose labels disagree
     method: str
-    is_given: bool
     shared_parents: list[int]  # rows that a given split holds out, with a form in training
 
 
-def assign_splits(data: Measurements, settings: DataSettings, classes: Array) -> Splits:
+def assign_splits(
+    data: Measurements, settings: DataSettings, classes: Array, map_pieces: MapPieces
+) -> Splits:
     """`classes` [rows, any] has the labels by which a split is stratified."""
     cells, faults = data.cells, dict(data.faults)
     molecules, groups, parents = {}, {}, {}
-    with rdBase.BlockLogs():
-        for row, smiles in enumerate(cells.smiles):
-            try:
-                molecules[row], groups[row], parents[row] = _identify(smiles, settings)
-            except RowError as error:
-                faults[row] = str(error)
-    is_given = cells.splits[0] is not None
+    for row, found in enumerate(identify(cells.smiles, settings.split == "scaffold", map_pieces)):
+        if isinstance(found, str):
+            faults[row] = found
+        else:
+            molecules[row], groups[row], parents[row] = found
+    is_given = cells.gives_splits
     rows_by_split, faults = assign_groups(
         cells.splits if is_given else None,
         groups,
@@ -61,21 +58,7 @@ def assign_splits(data: Measurements, settings: DataSettings, classes: Array) ->
     usable = {row: name for row, name in molecules.items() if row not in faults}
     conflicts = _conflicts(data, usable)
     method, shared = "as given" if is_given else method, _shared_parents(rows_by_split, parents)
-    return Splits(rows_by_split, faults, conflicts, method, is_given, shared)
-
-
-def _identify(smiles: str, settings: DataSettings) -> tuple[str, str, str]:
-    """Returns the canonical SMILES, the group, which is the parent's scaffold or else all
-    stereoisomers, and the key of the parent structure."""
-    molecule = without_atom_maps(parse_smiles(smiles)[0], smiles)
-    name = Chem.MolToSmiles(molecule)
-    parent, key = parent_of(molecule, name)
-    if settings.split == "scaffold":
-        return name, scaffold_of(parent), key
-    if not any(mark in name for mark in "@/\\"):
-        return name, name, key
-    Chem.RemoveStereochemistry(molecule)
-    return name, Chem.MolToSmiles(Chem.RemoveHs(molecule)), key
+    return Splits(rows_by_split, faults, conflicts, method, shared)
 
 
 def _joined_by_parent(groups: dict[int, str], parents: dict[int, str]) -> dict[int, str]:
