@@ -59,6 +59,7 @@ class RayPool(ExitStack):
     def __init__(self, cluster: Cluster, settings: PredictSettings, console: Console) -> None:
         super().__init__()
         self._settings, self._console = settings, console
+        self._is_private = cluster.is_private
         fewest = settings.model_copy(update={"workers": settings.worker_range[0]})
         self._placement = place_workers(fewest, cluster, None, console.say)
         if cluster.is_private and not settings.threads:  # They share this machine's cores.
@@ -71,7 +72,7 @@ class RayPool(ExitStack):
         console.say(f"Scoring on Ray, with up to {self._most_workers()} {kind} worker(s).")
 
     def run(self, worker: Worker, steps: Sequence[Step[Any]]) -> Iterator[tuple[int, Any]]:
-        self._shared = self._shared or [ray.put(worker)]
+        self._shared = self._shared or [ray.put(self._for_actors(worker))]
         waiting, unfinished = deque(range(len(steps))), len(steps)
         crashes, last_busy = Counter[int | None](), time.monotonic()
         while unfinished:
@@ -107,6 +108,11 @@ class RayPool(ExitStack):
                 if step is not None:
                     unfinished -= 1
                     yield step, result
+
+    def _for_actors(self, worker: Worker) -> Worker:
+        """Private actors start in another folder. Cluster nodes each find their own workdir."""
+        job = worker.job.model_copy(update={"workdir": str(worker.job.local)})
+        return replace(worker, job=job) if self._is_private else worker
 
     def _most_workers(self) -> int:
         """Without `predict.workers`, one for each GPU or CPU that the cluster has now."""

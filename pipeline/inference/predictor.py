@@ -61,10 +61,14 @@ def read_graph(job: PredictJob, models: Sequence[Stored]) -> Any:
 
 
 def built(
-    models: Sequence[StoredModel], graph: Any, warn: Callable[[str], None]
+    models: Sequence[StoredModel],
+    graph: Any,
+    warn: Callable[[str], None],
+    copies: Location | None = None,
 ) -> list[tuple[Task[Any], Any]]:
-    """Each task with its model, within the `graph` that a task has read, if one is given."""
-    members, warn = [(model.task, model.build()) for model in models], cache(warn)
+    """Each task with its model, within the `graph` that a task has read, if one is given.
+    `copies` is a folder that keeps the remote shards that a model maps."""
+    members, warn = [(model.task, model.build(copies)) for model in models], cache(warn)
     return members if graph is None else [t.on_graph(model, graph, warn) for t, model in members]
 
 
@@ -80,6 +84,7 @@ class Predictor:
         complete: int | None = None,
         graph: Any = None,
         device: str = "cpu",
+        copies: Location | None = None,
         warn: Callable[[str], None] = lambda _: None,
     ) -> None:
         models = [*map(with_data, members_of(stored))]
@@ -90,7 +95,7 @@ class Predictor:
             raise UserError(f"--smiles is for molecules, not for {self._task.row_name}")
         if embeddings:
             require_one_embedder(models)
-        (task, model), *others = members = built(models, graph, warn)
+        (task, model), *others = members = built(models, graph, warn, copies)
         tasks = [task for task, _ in members]
         for _, each in members:
             move_model(each, torch.device(device))
@@ -127,6 +132,8 @@ class Predictor:
         device: str = "cpu",
     ) -> "Predictor":
         options = job.model_dump(include={"embeddings", "smiles", "complete"})
+        if job.writes_parts:  # A host's workers share one copy, and its pages in memory.
+            options["copies"] = Location.of(job.local / "cache")
         return cls(*models, graph=read_graph(job, models), device=device, warn=warn, **options)
 
     def given(

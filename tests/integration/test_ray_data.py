@@ -34,9 +34,11 @@ from tests.preprocess.test_build import (
 )
 from tests.support import QUIET, hot, local_executor, small_run, with_database
 from tests.support.graph_tables import communities, graph_run, write_tables
+from tests.support.hypergraphs import clustered, hypergraph_run, write_lines
 from tests.support.molecule_tables import SMALL, measurements, table_run, write_measurements
 from tests.support.parts import assert_same_rows, predict, write_parts
 from tests.support.plain import trained
+from tests.support.servers import S3Server
 from tests.support.sets import delaunay_run
 
 pytestmark = pytest.mark.cluster
@@ -56,6 +58,28 @@ def test_predictions_have_the_same_rows_in_the_same_order(tmp_path):
     pd.testing.assert_frame_equal(
         *(pd.read_csv(io.StringIO(done.stdout)) for done in (here, on_ray))
     )
+
+
+def test_actors_share_one_copy_of_a_sampled_models_shards(tmp_path):
+    file = write_lines(tmp_path / "lines", clustered())
+    trained(
+        run := hypergraph_run(file, tmp_path / "work", "train.sampling=sampled", "train.steps=2")
+    )
+    write_parts(tmp_path / "in", pd.DataFrame({"id": range(20), "members": clustered(20, seed=1)}))
+    expected = hot("predict", run.model, "in", cwd=tmp_path).stdout
+    with S3Server(tmp_path) as s3:
+        for folder in ("work/shards", "in"):
+            s3.upload(tmp_path / folder, folder)
+        job = [run.model, "s3://hot/in", "-o", "out/", "predict.workers=2", "predict.part_rows=2"]
+        hot(
+            "predict",
+            *job,
+            cwd=tmp_path,
+            added_env=s3.environment | {"HOT_SHARDS": "s3://hot/work/shards"},
+        )
+    assert [*tmp_path.glob("hot-work/cache/*/*.arrow")]
+    answers = pd.read_csv(io.StringIO(expected))[["id", "prediction"]]
+    assert_same_rows(pd.read_parquet(tmp_path / "out"), answers, "id")
 
 
 @pytest.fixture(scope="module")

@@ -50,10 +50,10 @@ def molecules(tmp_path_factory):
     return [model_of(table_run(file, folder, *settings, f"seed={seed}")) for seed in (0, 1)]
 
 
-@pytest.fixture(scope="module")
-def hyperedges(tmp_path_factory):
+@pytest.fixture(scope="module", params=["full", "sampled"])
+def hyperedges(tmp_path_factory, request):
     file = write_lines((folder := tmp_path_factory.mktemp("hyperedges")) / "lines", clustered())
-    return model_of(hypergraph_run(file, folder, *FEW))
+    return model_of(hypergraph_run(file, folder, f"train.sampling={request.param}", *FEW))
 
 
 @pytest.fixture(scope="module")
@@ -180,7 +180,7 @@ def test_the_output_of_another_job_is_not_mixed_in(molecules, tmp_path):
     [
         ("out/notes.txt", "mine", "holds notes.txt, which this job did not write"),
         ("in/part-9.json", "{}", r"\.json is not read"),
-        ("in/_delta_log/0.json", "{}", "Delta Lake"),
+        ("in/_delta_log/0.json", "{}", "Delta table"),
         ("in/part-9.parquet", "cut", "part-9.parquet is not valid Parquet"),
         ("in/part-9.csv", "smiles,kelvin\nC,1,2\n", "part-9.csv, line 2"),
         ("in/part-9.csv", "smiles\nC\n", "no columns named 'kelvin'"),
@@ -201,10 +201,12 @@ def test_a_mistake_is_named_before_any_part_and_can_be_mended(
 
 
 def test_other_refusals(molecules, tmp_path):
+    (tmp_path / "busy/_temporary").mkdir(parents=True)
     write_parts(tmp_path / "in", pd.DataFrame({"smiles": ["C1"] * 3, "kelvin": 1}))
     write_parts(tmp_path / "taken", some_molecules().assign(error=""))
     for arguments, words in [
         (["in", "-o", "in/out/"], "inside the input"),
+        (["busy", "-o", "out/"], "not fully written"),
         (["none", "-o", "out/"], "does not exist"),
         (["taken", "-o", "out/"], "already has a column 'error'"),
         (["in", "-o", "out/", "predict.gpu=true"], "finds no GPU|no row of"),

@@ -1,19 +1,16 @@
 """Lists an input's files, and picks the part files of a table from them, as Spark writes it."""
 
+from collections import defaultdict
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from pyarrow import fs
 
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
 from preprocess.tables.open import SUFFIXES, is_data_name
+from preprocess.tables.spark import partition_cell, require_fully_written, require_plain_parts
 from preprocess.tables.text import format_of
-
-# These keep deleted and replaced rows in their folders, and only their logs tell which.
-_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 class InputFile(NamedTuple):
@@ -33,8 +30,7 @@ class InputFile(NamedTuple):
     @property
     def partition(self) -> dict[str, str | None]:
         """The columns that its folders hold, such as `day=2026-01-31`."""
-        pairs = (folder.split("=", 1) for folder in self.folders if "=" in folder)
-        return {unquote(k): None if v == _NULL_PARTITION else unquote(v) for k, v in pairs}
+        return {k: v or None for folder in self.folders for k, v in partition_cell(folder).items()}
 
 
 def list_files(location: Location) -> list[InputFile]:
@@ -46,15 +42,19 @@ def list_files(location: Location) -> list[InputFile]:
     if info.type != fs.FileType.Directory:
         raise UserError(f"{location} does not exist")
     files, everything = [], fs.FileSelector(root, recursive=True)
+    entries = defaultdict[Location, set[str]](set)  # the names in each folder that is read
     for info in location.with_retries(lambda: system.get_file_info(everything)):
-        path = PurePosixPath(info.path).relative_to(root)
-        if logs := _TABLE_LOGS.keys() & {*path.parts}:
-            raise UserError(
-                f"{location} holds a table of {_TABLE_LOGS[logs.pop()]}, whose files may have "
-                "deleted rows; export it as plain Parquet"
-            )
-        if info.is_file and not any(map(_is_marker, path.parts)):
-            files.append(InputFile(str(path), location / str(path), info.size, info.mtime_ns))
+        path, place = PurePosixPath(info.path).relative_to(root), location
+        for name in path.parts:
+            entries[place].add(name)
+            if _is_marker(name):
+                break
+            place /= name
+        else:
+            files += [InputFile(str(path), place, info.size, info.mtime_ns)] * info.is_file
+    for folder, names in entries.items():
+        require_plain_parts(folder, names)
+        require_fully_written(folder, names)
     return sorted(files, key=lambda file: file.name)
 
 
@@ -62,7 +62,7 @@ def part_files(files: list[InputFile], depth: int = 0) -> list[InputFile]:
     """Of a table whose own folder is `depth` below the input. Its folders are its partitions."""
     found = []
     for file in files:
-        if all("=" in folder for folder in file.folders[depth:]):
+        if all(map(partition_cell, file.folders[depth:])):
             is_part = PurePosixPath(file.name).name.startswith("part-")
             if file.format in SUFFIXES or (is_part and not file.format):
                 found.append(file)

@@ -3,20 +3,21 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from urllib.parse import unquote
 
-from preprocess.common.errors import UserError
 from preprocess.common.storage import Location, fingerprint, stream_checksum
 from preprocess.shards.format import READING_THREADS
 from preprocess.sources.hypergraphs.formats.files import NOT_DATA
+from preprocess.tables.spark import (
+    PARTITION,
+    partition_cell,
+    require_fully_written,
+    require_plain_parts,
+)
 from preprocess.tables.split_names import split_in_name
 
 _PART = re.compile(r"(?i)part[-._]?\d")
-_PARTITION = re.compile(r"([^=]+)=(.*)")  # a folder such as `date=2024-03-01`
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _TABLE_FOLDER = re.compile(r"(?i)(nodes|(hyper)?edges|incidences)(\.\w+)?")
 Entries = dict[str, int | None]  # names, each with a file's size, or None for a folder
-_OF_TABLE_FORMATS = {"_delta_log": "a Delta table", "_spark_metadata": "a stream's output"}
 
 
 @dataclass(frozen=True)
@@ -92,17 +93,15 @@ def _part_names(folder: Location, entries: Entries, fewest: int = 2) -> Entries:
     parts = {name: size for name, size in files.items() if _PART.match(name)}
     stems = {re.sub(r"\d+", "0", name) for name in files}
     are_alike = len(files) > 2 and len(stems) == 1 and min(stems).endswith((".parquet", ".csv"))
-    if not (files and not parts) and (partitions := [*filter(_PARTITION.fullmatch, data)]):
+    if not (files and not parts) and (partitions := [*filter(PARTITION.fullmatch, data)]):
         parts |= {name: None for name in partitions if name not in files}
     elif ("_SUCCESS" in entries or are_alike) and len({*map(split_in_name, parts or files)}) < 2:
         parts = parts or files
     elif len(parts) < fewest:
         return {}
-    for marker, kind in _OF_TABLE_FORMATS.items():
-        if parts and marker in entries:
-            raise UserError(f"{folder} is {kind}, whose files may be outdated; export it first")
-    if "_temporary" in entries and "_SUCCESS" not in entries:
-        raise UserError(f"{folder} has _temporary and no _SUCCESS, so it is not fully written")
+    if parts:
+        require_plain_parts(folder, entries)
+    require_fully_written(folder, entries)
     return parts
 
 
@@ -111,8 +110,7 @@ def _parts(folder: Location, entries: Entries) -> list[Part]:
     for name, size in entries.items():
         if size is not None:
             parts.append(Part(folder / name, size))
-        elif named := _PARTITION.fullmatch(name):
-            cell = {unquote(named[1]): "" if named[2] == _NULL_PARTITION else unquote(named[2])}
+        elif cell := partition_cell(name):
             inner = {n: size for n, size in _entries(folder / name).items() if _is_data(n)}
             parts += [
                 replace(p, partition=cell | p.partition) for p in _parts(folder / name, inner)
