@@ -23,7 +23,6 @@ NEWEST = {folder.name: folder for folder in STORED}
 BAD_ROWS = {
     "pcqm4m": ({"smiles": None}, "empty"),
     "table": ({"kelvin": "warm"}, "'warm'"),
-    "hypergraph": ({"members": "nobody 1"}, "nobody"),
     "delaunay": ({"set_id": "b", "x": "left"}, "'left'"),
     "jets": ({"jet": "2", "trk_pt": None}, "trk_pt"),
 }
@@ -42,9 +41,10 @@ def served(folder, workdir):
     command += ["--host", LOOPBACK, "--port", port]
     environment = ACTIVATED | {"MLFLOW_TRACKING_URI": places.tracking_uri}
 
-    def post(rows):
+    def post(rows, **params):
         url = f"http://{LOOPBACK}:{port}/invocations"
-        reply = requests.post(url, json={"dataframe_records": rows}, timeout=120)
+        body = {"dataframe_records": rows} | ({"params": params} if params else {})
+        reply = requests.post(url, json=body, timeout=120)
         assert reply.ok, reply.text
         found = json.loads(reply.text, parse_constant=pytest.fail)["predictions"]
         return [{name: cell for name, cell in row.items() if cell is not None} for row in found]
@@ -63,6 +63,16 @@ def test_an_ensemble_is_served_as_one_model(tmp_path):
     stored = expected(SAMPLES[-1])
     with served(SAMPLES[-1], tmp_path) as post:
         assert post(stored["request"]) == about(stored["model"])
+
+
+def test_hyperedges_are_scored_and_completed(tmp_path):
+    stored = expected(NEWEST["hypergraph"])
+    with served(NEWEST["hypergraph"], tmp_path) as post:
+        *good, bad = post([*stored["request"], {"members": "nobody 1"}])
+        completed = post([{"query": "q", "members": "1"}], complete=3)
+    assert "nobody" in bad["error"] and "prediction" not in bad
+    assert without_probabilities(good) == about(stored["model"])
+    assert [(row["query"], row["rank"]) for row in completed] == [("q", 1), ("q", 2), ("q", 3)]
 
 
 @pytest.mark.parametrize("name", BAD_ROWS)
