@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from pipeline.config.job import Job
-from pipeline.config.load import job_for_data, load_job
+from pipeline.config.load import job_for_shards, load_job
 from pipeline.tasks import Task, task_class
 from pipeline.training.distributed import Ranks
 from pipeline.training.environment import keep_freed_memory
@@ -45,7 +45,7 @@ def open_job(
     shards: Location, name: str, *settings: str
 ) -> tuple[Job, Task[Any], nn.Module, Loader]:
     manifest = ShardManifest.read(shards)
-    job = job_for_data(load_job(name, settings), manifest.description, manifest.shards_of("train"))
+    job = job_for_shards(load_job(name, settings), manifest)
     kind = task_class(job.task)
     task = kind(kind.specify(job, manifest))
     torch.manual_seed(job.seed)

@@ -1,4 +1,4 @@
-"""The job `hypergraph` with sampled steps: their time at each size, and their scores beside full ones.
+"""Sampled steps of the job `hypergraph`: their time at each size, and scores beside full ones.
 
 python benchmarks/sampled_hyperedges.py steps --work FOLDER [--nodes 100000 --nodes 1000000]
 python benchmarks/sampled_hyperedges.py scores DATA --work FOLDER

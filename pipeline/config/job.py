@@ -11,6 +11,7 @@ from pydantic import Field, field_validator, model_validator
 from pipeline.config.model import WITHOUT_ATTENTION, ModelSettings
 from pipeline.config.search_space import TuneSettings
 from preprocess.common.errors import UserError
+from preprocess.common.storage import Location
 from preprocess.common.user_code import UserCode, is_user_class
 from preprocess.settings import DataSettings, Options, Settings, as_range, count_or_range, one_of
 
@@ -161,6 +162,11 @@ class Workspace(Settings):
     @property
     def local(self) -> Path:
         return Path(self.workdir).expanduser().absolute()
+
+    @property
+    def cache(self) -> Location:
+        """For this machine's copies of shards that are not on it."""
+        return Location.of(self.local / "cache")
 
     @property
     def storage_uri(self) -> str:

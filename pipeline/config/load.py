@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from pipeline.config import payload
 from pipeline.config.job import SECTIONS, Job, Workspace
 from pipeline.config.overrides import parse_override
+from pipeline.config.sampled_hyperedges import turns_to_samples
 from pipeline.config.sampled_labels import has_large_graphs, require_sampling_fits
 from pipeline.config.user_code import gather_code
 from pipeline.config.yaml_limits import MAX_DEPTH, read_within_limit
@@ -23,7 +24,7 @@ from preprocess.common.errors import UserError
 from preprocess.common.user_code import is_user_class
 
 if TYPE_CHECKING:
-    from preprocess.shards.format import Shard
+    from preprocess.shards.format import Shard, ShardManifest
 
 # In the indent or after a key, as in text that was copied from a web page.
 _NO_BREAK_SPACE = re.compile(rb"(?m)^ *(-|[\w.]+:)? *\xc2\xa0")
@@ -94,6 +95,13 @@ def _with_canonical_tables(job: Job) -> Job:
     if job.data.source != "table" or "canonical" in job.data.featuriser.model_fields_set:
         return job
     return validated(Job, job.model_dump(exclude_unset=True), {"data.featuriser.canonical": True})
+
+
+def job_for_shards(job: Job, manifest: "ShardManifest") -> Job:
+    """The job with the choices that its data make."""
+    if turns_to_samples(job, manifest.summary):
+        return validated(Job, job.model_dump(), {"train.sampling": "sampled"})
+    return job_for_data(job, manifest.description, manifest.shards_of("train"))
 
 
 def job_for_data(job: Job, description: Mapping[str, Any], shards: Sequence["Shard"] = ()) -> Job:

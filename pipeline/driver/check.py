@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from pipeline.config.job import Job
-from pipeline.config.load import job_for_data
+from pipeline.config.load import job_for_shards
 from pipeline.console import Console
 from pipeline.driver.stages import import_user_classes, member_jobs
 from pipeline.driver.stored_shards import stored_shards
@@ -63,7 +63,7 @@ def _checked(
     except UserError:
         console.say(summary_text(summary))  # Its rejected rows show the cause.
         raise
-    job = job_for_data(job, manifest.description, manifest.shards_of("train"))
+    job = job_for_shards(job, manifest)
     if job.code:  # Only then can a task and its data disagree, and torch is imported anyway.
         from pipeline.tasks import task_class
 

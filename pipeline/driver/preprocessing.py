@@ -114,7 +114,7 @@ class Preprocessing:
                     if (manifest := build.manifest()) and not self._damaged(build.folder, manifest):
                         return manifest
                 runner_for = partial(self.executor.stage_runner, size)
-                cache = Location.of(self.job.local / "cache")
+                cache = self.job.cache
                 stack.enter_context(build.staging(runner_for, cache, self.console.say))
             rows = build.stage()
             kept = sum(rows[file] for file in rows.keys() - build.pending().keys())

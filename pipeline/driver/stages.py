@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.cluster.connect import Cluster
 from pipeline.config.job import Job
-from pipeline.config.load import job_for_data, validated
+from pipeline.config.load import job_for_shards, validated
 from pipeline.config.search import job_file
 from pipeline.console import Console
 from pipeline.driver.former_defaults import stopped_with_former_defaults
@@ -77,7 +77,7 @@ def prepare_runs(
     stage, parent = _check_job(job, console, executor, may_write=preprocess, for_training=True)
     # An ensemble or a search takes neither shards nor a recipe from a single run that once stopped.
     stage.is_single_run = not (job.is_repeated or is_search)
-    if job.task == "hyperedges" and not job.is_repeated:
+    if job.task == "hyperedges" and stage.is_single_run:
         _resume_hyperedges_of_first_release(stage)
     with creating_database(job):
         members = member_jobs(stage.job, bool(stage.stored))
@@ -93,7 +93,7 @@ def prepare_runs(
 
 
 def _with_settings_for_data(run: Run, is_single_run: bool, console: Console) -> Run:
-    job = job_for_data(run.job, run.manifest.description, run.manifest.shards_of("train"))
+    job = job_for_shards(run.job, run.manifest)
     if is_single_run and (stopped := stopped_with_former_defaults(run)) and stopped.job != job:
         console.say(
             f"Run {stopped.name} resumes with the model and recipe of release 0.1.0, which has "

@@ -1,9 +1,11 @@
 """`hot evaluate`: the metrics of a model, or of an ensemble, on labelled data."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from torch import nn
 
 from pipeline.config.job import Workspace
@@ -36,7 +38,7 @@ def evaluate(
     members = members_of(stored)
     require_same_targets(tasks := [member.task for member in members])
     data = data or _own_shards(members, workspace)
-    models = [member.build() for member in members]
+    models = [member.build(workspace.cache) for member in members]
     seen_by = [SeenRows(member, data, split, workspace) for member in members if split != "train"]
     if _are_split_differently(members):
         for seen in seen_by:
@@ -121,8 +123,8 @@ def _labelled(
     tasks: list[Task[Any]], models: list[nn.Module], data: str, split: str, workspace: Workspace
 ) -> Iterator[Sequence[Converted]]:
     """Each piece of the data, as each member reads it."""
+    (leader, its_model), *others = members = [*zip(tasks, models, strict=True)]
     if not holds_shards(folder := Location.of(data)):
-        (leader, its_model), *others = zip(tasks, models, strict=True)
         return zip(
             leader.labelled_rows(data, split, its_model),
             *(task.labelled_rows_like(data, split, m, leader, its_model) for task, m in others),
@@ -131,5 +133,10 @@ def _labelled(
     manifest = ShardManifest.read(folder)
     if split in TABLES:
         raise UserError(f"{split} is a table beside the splits, and cannot be evaluated")
+
+    def adapted(rows: pa.Table, task: Task[Any], model: nn.Module) -> Converted:
+        found = task.adapt_rows(rows, manifest)
+        return replace(found, table=task.shard_rows_like(found.table, model, leader, its_model))
+
     tables = read_split(folder, split, workspace)
-    return ([task.adapt_rows(table, manifest) for task in tasks] for table in tables)
+    return ([adapted(table, *member) for member in members] for table in tables)

@@ -4,6 +4,7 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,6 +14,7 @@ from pipeline.inference.predictor import (
     built,
     require_free_columns,
     require_one_embedder,
+    within,
 )
 from pipeline.inference.writers import Header, Rows, write_rows
 from pipeline.runs.stored_ensemble import Stored, members_of
@@ -73,12 +75,12 @@ def export_embeddings(
     model: Stored, output: Path | None, console: Console, graph: Any = None
 ) -> dict[str, Any]:
     require_one_embedder(members := members_of([model]))
-    ((task, its_model),) = built(members, graph, console.say)
-    columns = task.embeddings(its_model)
-    rows = list(zip(*columns.values(), strict=True))
-    header = [(name, float if name.startswith("embedding_") else str) for name in columns]
-    write_rows(header, iter([rows]), output or sys.stdout.buffer, console.say)
-    return {"output": str(output), "rows": {"nodes": len(rows)}}
+    ((task, its_model),) = within(built(members), graph, console.say)
+    first, counts = next(pieces := task.embeddings(its_model)), Counter[str]()
+    header = [(name, float if name.startswith("embedding_") else str) for name in first]
+    rows = _new_rows(chain([first], pieces), counts, Causes())
+    write_rows(header, rows, output or sys.stdout.buffer, console.say)
+    return {"output": str(output), "rows": {"nodes": counts["rows"]}}
 
 
 def _new_rows(answers: Iterator[Columns], counts: Counter[str], causes: Causes) -> Iterator[Rows]:

@@ -22,6 +22,7 @@ from preprocess.tables.text import DEFAULTS, reading_with
 if TYPE_CHECKING:
     import pandas as pd
 
+Members = list[tuple[Task[Any], Any]]  # each task with its model
 TABLE, CANDIDATES = "table", "candidates"
 
 
@@ -60,15 +61,14 @@ def read_graph(job: PredictJob, models: Sequence[Stored]) -> Any:
         return members_of(models)[0].task.read_graph(job.graph)
 
 
-def built(
-    models: Sequence[StoredModel],
-    graph: Any,
-    warn: Callable[[str], None],
-    copies: Location | None = None,
-) -> list[tuple[Task[Any], Any]]:
-    """Each task with its model, within the `graph` that a task has read, if one is given.
-    `copies` is a folder that keeps the remote shards that a model maps."""
-    members, warn = [(model.task, model.build(copies)) for model in models], cache(warn)
+def built(models: Sequence[StoredModel], copies: Location | None = None) -> Members:
+    """`copies` is a folder that keeps the remote shards that a model maps."""
+    return [(model.task, model.build(copies)) for model in models]
+
+
+def within(members: Members, graph: Any, warn: Callable[[str], None]) -> Members:
+    """The `graph` is one that a task has read, or None for that of training."""
+    warn = cache(warn)
     return members if graph is None else [t.on_graph(model, graph, warn) for t, model in members]
 
 
@@ -86,7 +86,9 @@ class Predictor:
         device: str = "cpu",
         copies: Location | None = None,
         warn: Callable[[str], None] = lambda _: None,
+        ready: Members | None = None,
     ) -> None:
+        """`ready` are the models as another predictor has built them."""
         models = [*map(with_data, members_of(stored))]
         options: dict[str, Any] = {"embeddings": embeddings, "smiles": smiles, "device": device}
         self._rebuild = partial(Predictor, *models, complete=complete, graph=graph, **options)
@@ -95,9 +97,10 @@ class Predictor:
             raise UserError(f"--smiles is for molecules, not for {self._task.row_name}")
         if embeddings:
             require_one_embedder(models)
-        (task, model), *others = members = built(models, graph, warn, copies)
+        self._built = ready or built(models, copies)
+        (task, model), *others = members = within(self._built, graph, warn)
         tasks = [task for task, _ in members]
-        for _, each in members:
+        for _, each in [] if members is ready else members:
             move_model(each, torch.device(device))
         if embeddings:
             prediction, self.output_columns = task.embedder(model)
@@ -109,7 +112,9 @@ class Predictor:
             self.output_columns = output_columns(tasks)
         else:
             prediction, self.output_columns = task.predictor(model), task.output_columns
-        self._completing = lru_cache(1)(lambda count: self._rebuild(complete=count))
+        self._completing = lru_cache(1)(
+            lambda count: self._rebuild(complete=count, ready=self._built)
+        )
         self.number_columns = task.number_columns
         self._columns_in, self.predict_columns = prediction.columns_in, prediction.predict
         self.predict_file, self.predict_frames = prediction.predict_file, prediction.predict_frames
@@ -133,7 +138,7 @@ class Predictor:
     ) -> "Predictor":
         options = job.model_dump(include={"embeddings", "smiles", "complete"})
         if job.writes_parts:  # A host's workers share one copy, and its pages in memory.
-            options["copies"] = Location.of(job.local / "cache")
+            options["copies"] = job.cache
         return cls(*models, graph=read_graph(job, models), device=device, warn=warn, **options)
 
     def given(
@@ -144,7 +149,8 @@ class Predictor:
     ) -> "Predictor":
         """For one request. `graph` is a path, or the DataFrames `hyperedges` and `nodes`."""
         if graph is not None:
-            return self._rebuild(complete=complete, graph=self._task.read_graph(graph), warn=warn)
+            newer = self._task.read_graph(graph)
+            return self._rebuild(complete=complete, graph=newer, warn=warn, ready=self._built)
         return self if complete is None else self._completing(complete)
 
     def serve(self, request: Any, complete: int | None = None) -> "pd.DataFrame":

@@ -40,7 +40,8 @@ def require_no_worse(
     metric = f"{split}_{name}"
     for version, members in zip((new, current), models, strict=True):
         report = registry.describe_version(version, [])
-        if data or metric not in report["metrics"]:
+        # A model that maps its shards may have been scored on a part of the split.
+        if data or task.maps_shards != other.maps_shards or metric not in report["metrics"]:
             whole = [with_data(member, workspace.storage_uri) for member in members]
             report = evaluate(whole, data, split, workspace, console)
         if report.get("seen") and shards[0] != shards[1]:

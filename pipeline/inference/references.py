@@ -30,10 +30,10 @@ def open_as_stored(reference: str, workspace: Workspace, trust: Trust = None) ->
         with explaining_errors(workspace), registry.fetched(workspace, reference) as copy:
             return _read_folder(Location.of(copy), reference, trust)
     stored = _read_folder(folder := Location.of(reference), reference, trust)
-    if isinstance(stored, StoredModel) and not stored.shards and "shards" in stored.origin:
-        # A run's model has its shards in the same storage.
+    if isinstance(stored, StoredModel) and "shards" in stored.origin:
+        # A run's model has its shards in the same storage, even if that has moved.
         beside, found = _RUN_IN_STORAGE.subn(f"/shards/{stored.origin['shards']}", str(folder))
-        return replace(stored, shards=Location.of(beside) if found else None)
+        return replace(stored, shards=Location.of(beside) if found else stored.shards)
     return stored
 
 

@@ -103,13 +103,8 @@ class Run:
     def settings_file(self) -> Location:
         return self.folder / "run.json"
 
-    @property
-    def cache(self) -> Location:
-        """For this machine's copies of shards that are not on it."""
-        return Location.of(self.job.local / "cache")
-
     def open_split(self, name: str) -> Split:
-        return Split.open(self.shards, self.manifest, name, self.cache)
+        return Split.open(self.shards, self.manifest, name, self.job.cache)
 
     def newest_checkpoint(self) -> str | None:
         """Its name. Only a worker verifies its checksums."""

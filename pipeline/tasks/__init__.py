@@ -101,7 +101,6 @@ class Task(ABC, Generic[B]):
     data_buffers: ClassVar[tuple[str, ...]] = ()
     data_keys: ClassVar[tuple[str, ...]] = ()
     maps_shards: ClassVar[bool] = False  # whether its model never holds the data; see `map_shards`
-    most_scored_rows: Mapping[str, int] = {}  # of a split, in a run; evenly spaced if it has more
 
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec = spec
@@ -127,6 +126,10 @@ class Task(ABC, Generic[B]):
 
     def map_shards(self, model: Any, splits: Mapping[str, Callable[[], Split]]) -> None:
         """Gives a model that has just been built the splits that it reads in place."""
+
+    def scored_part(self, name: str, split: Split) -> Split:
+        """The rows of a held-out split that a run scores, if all would take too long."""
+        return split
 
     def start(self, model: Any, read: Callable[[str], pa.Table]) -> None:
         """Fits the new model's buffers, or the spec, to the data. `read` gives a whole split."""
@@ -210,8 +213,8 @@ class Task(ABC, Generic[B]):
         """The task and the model that predict within another hypergraph."""
         raise self._undefined("on_graph(model, graph, warn)", "use another hypergraph")
 
-    def embeddings(self, model: Any) -> Columns:
-        """A row for each node of the hypergraph that the model was trained on."""
+    def embeddings(self, model: Any) -> Iterator[Columns]:
+        """In pieces, a row for each node of the hypergraph that the model was trained on."""
         raise UserError(f"a model of {self.row_name} has no nodes of its own; name a file to embed")
 
     def embedder(self, model: Any) -> tuple[Prediction, dict[str, type]]:
@@ -235,6 +238,12 @@ class Task(ABC, Generic[B]):
     ) -> Iterator[Converted]:
         """`labelled_rows` for a member of an ensemble, which must score the leader's rows."""
         return self.labelled_rows(path, split, model)
+
+    def shard_rows_like(
+        self, rows: pa.Table, model: Any, leader: Self, leader_model: Any
+    ) -> pa.Table:
+        """Likewise for rows of shards."""
+        return rows
 
     def training_source(self, path: str) -> Source | None:
         """The source that reads `path` as training did, if the spec tells how."""

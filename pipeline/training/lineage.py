@@ -27,7 +27,7 @@ def holds_shards(folder: Location) -> bool:
 
 
 def read_split(folder: Location, split: str, workspace: Workspace) -> list[pa.Table]:
-    cache = Location.of(workspace.local / "cache")
+    cache = workspace.cache
     return Split.open(folder, ShardManifest.read(folder), split, cache).tables
 
 

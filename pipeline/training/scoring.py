@@ -12,7 +12,6 @@ from pipeline.runs.metric_log import SELECTION_SCORE
 from pipeline.tasks import Outputs, Task
 from pipeline.training.distributed import Ranks
 from preprocess.shards.columns import Array
-from preprocess.shards.reader import Split
 
 # A task whose spec has this key reserves validation rows for its intervals: see `tasks.targets`.
 CALIBRATION_GROUPS = "calibration_groups"
@@ -34,13 +33,6 @@ def gather_outputs(
         mine.append(task.outputs((forward or model)(batch), batch))
     parts = [part for of_rank in ranks.all_gather(mine) for part in of_rank]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-
-def thinned(split: Split, most: int | None) -> Split:
-    """At most so many rows, evenly spaced."""
-    if most is None or len(split) <= most:
-        return split
-    return Split([split.take(np.arange(most) * len(split) // most)])
 
 
 def split_metrics(task: Task[Any], split: str, outputs: Outputs) -> dict[str, float]:

@@ -29,7 +29,6 @@ from pipeline.training.scoring import (
     gather_outputs,
     selection_score,
     split_metrics,
-    thinned,
 )
 from preprocess.common.storage import Location
 from preprocess.shards.reader import Split
@@ -44,8 +43,10 @@ def work(run: Run, ranks: Ranks, device: torch.device, driver: Driver) -> None:
     task, model = new_model(run)
 
     def loader_of(name: str) -> Loader:
-        split = thinned(run.open_split(name), task.most_scored_rows.get(name))
-        return Loader(split, job.train, job.seed, ranks)
+        split = run.open_split(name)
+        return Loader(
+            split if name == "train" else task.scored_part(name, split), job.train, job.seed, ranks
+        )
 
     loaders = {name: loader_of(name) for name in run.manifest.rows}
     loader = loaders["train"].of_seeds(task.seed_groups())
@@ -90,7 +91,7 @@ def new_model(run: Run) -> tuple[Task[Any], nn.Module]:
         task.spec["validation_must_choose"] = True
     torch.manual_seed(derive_seed(run.job.seed, "weights"))
     model = task.build_model()
-    task.map_shards(model, Split.openers(run.shards, run.manifest, run.cache))
+    task.map_shards(model, Split.openers(run.shards, run.manifest, run.job.cache))
     task.start(model, read)
     if run.parent:
         _inherit(model, StoredModel.read(run.parent.folder, run.job.code), run.job.model.freeze)
@@ -117,7 +118,7 @@ def _finish(
     step = end.best_step or end.step  # The last, if none was chosen or the best was lost.
     best = StoredModel.read(Checkpoints(run.checkpoints).at(step), run.job.code)
     best = replace(best, shards=run.shards)  # The storage may have moved since that step.
-    task, model, ranks = best.task, best.build(run.cache).to(device), loaders["valid"].ranks
+    task, model, ranks = best.task, best.build(run.job.cache).to(device), loaders["valid"].ranks
 
     def score(split: str) -> Any:
         return gather_outputs(task, model, loaders[split].rows_in_order(), ranks)
@@ -132,7 +133,7 @@ def _finish(
     remarks = [early] if end.step < run.total_steps else []
     if not chooses_weights(task, outputs["valid"]):
         remarks.append("The intervals need all validation rows, so the last weights are kept.")
-    remarks += left_out + _thinning_remarks(run, task)
+    remarks += left_out
     with TemporaryDirectory() as folder:
         for split, scored in outputs.items():
             metrics |= split_metrics(task, split, scored)
@@ -143,15 +144,6 @@ def _finish(
     result = {**new_record(step, metrics), **selection_score(task, outputs["valid"])}
     result["operators"] = operators_in_use(run.job, device)
     run.result_file.write_json({**result, "resumed_from_step": start.step, "remarks": remarks})
-
-
-def _thinning_remarks(run: Run, task: Task[Any]) -> list[str]:
-    return [
-        f"The metrics of {split} are of {most:,} of its {rows:,} rows. "
-        f"`hot evaluate MODEL --split {split}` scores them all."
-        for split, most in task.most_scored_rows.items()
-        if (rows := run.manifest.rows.get(split, 0)) > most
-    ]
 
 
 def _leave_out_parents_rows(run: Run, best: StoredModel, loaders: dict[str, Loader]) -> list[str]:

@@ -3,6 +3,8 @@
 Shape letters: R rows that are asked for, I items.
 """
 
+from functools import cached_property
+
 import numpy as np
 import pyarrow as pa
 
@@ -47,14 +49,17 @@ class Values(_Rows):
     def find(self, values: Array) -> Array:
         """For a sorted column without repeats, the row of each value, or -1."""
         found, order = np.full(len(values), -1), values.argsort()
-        if not len(self):
-            return found
-        lasts = np.array([array[-1] for array in self._arrays])
-        parts = np.split(order, values[order].searchsorted(lasts, "right"))
-        for array, start, part in zip(self._arrays, self._starts, parts, strict=False):
+        stops = values[order].searchsorted(self._lasts, "right")
+        counts = np.diff(stops, prepend=0)
+        for chunk in np.flatnonzero(counts):
+            array, part = self._arrays[chunk], order[stops[chunk] - counts[chunk] : stops[chunk]]
             places = array.searchsorted(values[part])
-            found[part] = np.where(array[places] == values[part], start + places, -1)
+            found[part] = np.where(array[places] == values[part], self._starts[chunk] + places, -1)
         return found
+
+    @cached_property
+    def _lasts(self) -> Array:
+        return np.concatenate([array[-1:] for array in self._arrays])
 
 
 class Csr(_Rows):

@@ -10,14 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline
-from pipeline.config.load import load_job
+from pipeline.config.load import job_for_shards, load_job
+from pipeline.inference.evaluation import evaluate
 from pipeline.inference.predictor import Predictor
+from pipeline.inference.references import open_model
 from pipeline.runs.metric_log import read_pages
 from pipeline.tasks import Step
 from pipeline.tasks.hyperedges.graph import TrainingGraph
-from pipeline.tasks.hyperedges.sampled import choice
+from pipeline.tasks.hyperedges.sampled import task as sampled_task
 from pipeline.tasks.hyperedges.sampled.mapped import MappedGraph
-from pipeline.tasks.hyperedges.sampled.task import SampledPrediction
 from pipeline.tasks.hyperedges.sampled.view import SampledView
 from pipeline.tasks.hyperedges.sampled.visible import Visible
 from pipeline.tasks.hyperedges.whole_view import WholeView
@@ -26,7 +27,7 @@ from preprocess.common.errors import UserError
 from preprocess.shards.reader import Split
 from preprocess.sources.hypergraphs.index import index_tables
 from tests.pipeline.ranks import run_on_ranks
-from tests.support import with_database
+from tests.support import QUIET, with_database
 from tests.support.hypergraphs import clustered, evidence_of, hypergraph_run, sets_of, write_lines
 from tests.support.plain import trained
 from tests.support.tolerance import within_rounding
@@ -99,8 +100,7 @@ def test_a_run_stopped_on_two_workers_goes_on_with_the_same_loss_on_one(tmp_path
     rows.assign(**({"time": range(len(rows))} if is_timed else {})).to_csv(
         file := tmp_path / "data"
     )
-    keys = [f"model.hyperedges.{part}_dropout=0" for part in ("input", "scoring")]
-    keys += [*SAMPLED, "train.steps=4", "train.log_every=1", "train.optimizer=adamw"]
+    keys = [*SAMPLED, "train.steps=4", "train.log_every=1", "train.optimizer=adamw"]
     keys += ["train.batch_size=64", "model.layers=2"]
     whole, stopped = (hypergraph_run(file, tmp_path / name, *keys) for name in "ab")
     run_on_ranks(2, (stopped, 1))
@@ -129,7 +129,7 @@ def result(tmp_path_factory):
     keys |= {"train.sampling": "sampled", "train.fanout": 8}
     data = {"hyperedges": pd.DataFrame({"members": HYPEREDGES}), "nodes": NODES[:48]}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(SampledPrediction, "most_scored_rows", {"test": 30})
+        patch.setitem(sampled_task.MOST_SCORED, "test", 30)
         return pipeline.run("hypergraph", keys, data)
 
 
@@ -138,7 +138,7 @@ def test_a_sampled_run_learns_and_says_how_many_rows_it_scored(result):
         min(result.metrics[f"test_{k}"] for k in ("member_auc", "random_auc", "hits_at_10")) > 0.8
     )
     (run,) = (result._job.local / "runs").iterdir()
-    assert "are of 30 of its 40 rows" in (run / "result.json").read_text()
+    assert "are of 30 of its rows" in (run / "result.json").read_text()
     assert len(pd.read_csv(run / "artifacts/test.csv")) == 30
 
 
@@ -159,14 +159,40 @@ def test_a_sampled_model_reads_a_newer_hypergraph(result):
 def test_a_typed_model_completes_embeds_and_needs_its_shards(tmp_path):
     rows = [[f"u{a}", f"m{b}", f"t{c}"] for a, b, c in clustered(80, [3])]
     file = write_lines(tmp_path / "data", [["user", "movie", "tag"], *rows], ",")
-    stored = trained(run := hypergraph_run(file, tmp_path, *SAMPLED, "train.steps=2"))
+    stored = trained(run := hypergraph_run(file, tmp_path / "work", *SAMPLED, "train.steps=2"))
     query = pd.DataFrame([{"query": 1, "user": rows[0][0], "tag": rows[0][2]}])
     assert Predictor(stored, complete=3).predict_frame(query)["node"].str.startswith("m").all()
-    embeddings = stored.task.embeddings(stored.build())
+    (embeddings,) = stored.task.embeddings(stored.build())
     assert {*embeddings["node"]} == {name for row in rows for name in row}
-    shutil.move(run.shards.path, tmp_path / "moved")
+    shutil.move(tmp_path / "work", tmp_path / "moved")
     with pytest.raises(UserError, match="set HOT_SHARDS"):
         Predictor(stored)
+    assert Predictor(open_model(str(tmp_path / "moved/runs" / run.name), run.job))
+
+
+def test_a_run_thins_only_the_rows_that_count(tmp_path, monkeypatch):
+    monkeypatch.setitem(sampled_task.MOST_SCORED, "valid", 20)
+    run = hypergraph_run(write_lines(tmp_path / "data", HYPEREDGES * 9), tmp_path, *SAMPLED)
+    part = new_model(run)[0].scored_part("valid", run.open_split("valid"))
+    assert (
+        part.tables[0]["is_new"].to_pylist()
+        == [1] * run.manifest.summary["new_hyperedges"]["valid"]
+    )
+
+
+def test_a_sampled_model_is_evaluated_on_a_file_and_on_a_full_leaders_candidates(tmp_path):
+    file = write_lines(tmp_path / "data", HYPEREDGES[:160])
+    runs = [hypergraph_run(file, tmp_path, "train.steps=2", *keys) for keys in ([], SAMPLED)]
+    full, sampled = models = [*map(trained, runs)]
+    other = str(write_lines(tmp_path / "other", HYPEREDGES[150:]))
+    exact, estimated = (evaluate([m], other, "test", runs[0].job, QUIET) for m in models)
+    assert estimated["rows"] == exact["rows"]
+    assert estimated["metrics"]["test_pair_counts_auc"] > 0.9
+    rows, (leader, follower) = runs[0].open_split("test").tables[0], (m.build() for m in models)
+    led = sampled.task.shard_rows_like(rows, follower, full.task, leader)
+    ours, theirs = sampled.task.collate(led, follower), full.task.collate(rows, leader)
+    assert ours.table.equal(theirs.table)
+    assert ours.candidates.sizes.equal(theirs.candidates.sizes)
 
 
 def test_auto_samples_a_large_hypergraph_if_the_model_can(tmp_path):
@@ -175,7 +201,8 @@ def test_auto_samples_a_large_hypergraph_if_the_model_can(tmp_path):
     def samples(pairs, *keys):
         summary = run.manifest.summary | {"their_pairs": pairs}
         manifest = run.manifest.model_copy(update={"summary": summary})
-        return choice.samples(load_job("hypergraph", keys), manifest)
+        job = job_for_shards(load_job("hypergraph", keys), manifest)
+        return "fanout" in sampled_task.SampledPrediction.specify(job, manifest)
 
     assert not samples(1000) and samples(10**7) and samples(10**12)
     for key in ("train.sampling=full", "model.kind=encoder", "mlflow.include_data=true"):

@@ -25,7 +25,7 @@ from pipeline.tracking.tracker import Tracker, best_effort, ending_status, open_
 from pipeline.training.loop import selection_name
 from preprocess.common.errors import UserError
 from preprocess.common.storage import fingerprint
-from preprocess.shards.format import NODES
+from preprocess.shards.format import TABLES
 
 _STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "diverged": "FAILED", "failed": "FAILED"}
 
@@ -107,7 +107,7 @@ def _best(trials: list[Trial], state: str) -> int | None:
 
 
 def _trials(base: Run, draws: list[list[str]]) -> list[Trial]:
-    seen = [shard for shard in base.manifest.shards if shard.split in ("train", "valid", NODES)]
+    seen = [shard for shard in base.manifest.shards if shard.split in ("train", "valid", *TABLES)]
     without_test, job = base.manifest.model_copy(update={"shards": seen}), base.job
     kind, trials = task_class(job.task), dict[str, Trial]()
     for settings in draws:

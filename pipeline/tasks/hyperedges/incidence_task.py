@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from scipy.special import softmax
 from torch import Tensor
 
+from pipeline.config.sampled_hyperedges import require_few_pairs
 from pipeline.tasks import Outputs, Step
 from pipeline.tasks.hyperedges import hard_reports
 from pipeline.tasks.hyperedges.hard_negatives import KIND_SHARES, KINDS
@@ -197,6 +198,7 @@ class IncidencePrediction(HyperedgePrediction):
         return self._within(model, newer_graph(graph, self.spec, self.names, model.stored, warn))
 
     def _within(self, model: IncidenceModel, newer: NewerGraph) -> tuple[Self, IncidenceModel]:
+        require_few_pairs(newer.pairs, "train a model with train.sampling=sampled")
         spec = self.spec | names_in_spec(newer.nodes) | {"sizes": newer.sizes, "valid_rows": 0}
         spec["embedded_nodes"] = len(model.embedding_rows)
         spec["timed_rows"] = len(newer.hyperedges) * bool(spec["timed_rows"])
@@ -207,6 +209,15 @@ class IncidencePrediction(HyperedgePrediction):
         other.load_state_dict(weights, strict=False)
         other.embedding_rows = np.r_[newer.numbers, [-1] * len(self.spec["types"])]
         return task, other
+
+    def shard_rows_like(
+        self, rows: pa.Table, model: Any, leader: Any, leader_model: Any
+    ) -> pa.Table:
+        """Members that sample otherwise would draw other candidates."""
+        if self.spec.get("fanout", 0) == leader.spec.get("fanout", 0) or not len(rows):
+            return rows
+        same = np.arange(len(model.stored.node_types))
+        return self._following(rows, model, rows, leader, leader_model, same)
 
     def _following(
         self, rows: pa.Table, model: Any, led: pa.Table, leader: Any, leader_model: Any, own: Array

@@ -1,6 +1,6 @@
 """Reads a user's hyperedges as training did. For `hot evaluate`, it samples their negatives."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,17 +11,17 @@ from pyarrow import parquet
 
 from pipeline.tasks.hyperedges.candidates import NodeLookup
 from pipeline.tasks.hyperedges.names import NodeNames
-from pipeline.tasks.hyperedges.stored import StoredGraph
+from pipeline.tasks.hyperedges.nodes import EitherKeys
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
 from preprocess.settings import SPLITS, DataSettings
 from preprocess.shards.format import RowNote
 from preprocess.sources import ALL_ROWS_SCORED, Converted
-from preprocess.sources.hypergraphs.held_out import HeldOut, first_occurrences
+from preprocess.sources.hypergraphs.held_out import Baselines, HeldOut, first_occurrences
 from preprocess.sources.hypergraphs.listing import Listing
 from preprocess.sources.hypergraphs.names import column_name
 from preprocess.sources.hypergraphs.negatives import NegativeSampler
-from preprocess.sources.hypergraphs.pairs import count_pairs
+from preprocess.sources.hypergraphs.node_sets import find
 from preprocess.sources.hypergraphs.source import HypergraphSource, numbered_rows
 from preprocess.sources.hypergraphs.splits import given_splits
 from preprocess.tables.csv_table import as_text
@@ -63,7 +63,12 @@ def listing_like_training(graph: str | Mapping[str, Any], spec: dict[str, Any]) 
 
 
 def read_labelled(
-    path: str, split: str, spec: dict[str, Any], names: NodeNames, model: Any
+    path: str,
+    split: str,
+    spec: dict[str, Any],
+    names: NodeNames,
+    model: Any,
+    baselines: Callable[[], Baselines],
 ) -> Iterator[Converted]:
     """Splits the training files as training did. Other files give their own split, or every row."""
     trained = spec["data"]
@@ -72,7 +77,7 @@ def read_labelled(
     if source.checksums()[0] != trained["content"]:
         remark = None if "split" in source.listing.hyperedges else ALL_ROWS_SCORED.format(path)
         lookup = NodeLookup(spec, names, model.stored.node_types)
-        found = _by_name(source.listing, split, spec, lookup, model.stored, settings.seed)
+        found = _by_name(source.listing, split, spec, lookup, model, baselines())
         yield replace(found, remark=remark)
         return
     if settings.split == "time" and "time" not in source.listing.hyperedges:
@@ -89,10 +94,10 @@ def _by_name(
     split: str,
     spec: dict[str, Any],
     lookup: NodeLookup,
-    stored: StoredGraph,
-    seed: int,
+    model: Any,
+    baselines: Baselines,
 ) -> Converted:
-    types, members, roles = stored.node_types, listing.members, listing.roles
+    members, roles = listing.members, listing.roles
     is_prefixed = "type" in members and not roles and any(spec["types"])
     spellings = members["type"] + ":" + members["name"] if is_prefixed else members["name"]
     names: list[list[str]] = [[] for _ in range(len(listing.hyperedges))]
@@ -106,14 +111,14 @@ def _by_name(
     if "split" in listing.hyperedges:
         chosen = np.flatnonzero(given_splits(listing.hyperedges) == split)
     sets, errors = lookup.look_up([names[index] for index in chosen])
-    rows, graph = listing.hyperedges["row"].to_numpy()[chosen], stored.graph
-    sampler = NegativeSampler(types, np.union1d(graph.keys, sets.keys()))
+    rows, stored, keys = listing.hyperedges["row"].to_numpy()[chosen], model.stored, sets.keys()
+    sampler = NegativeSampler(stored.node_types, EitherKeys(model.view.keys, np.unique(keys)))
     held_out = HeldOut(
         sampler,
-        seed,
-        count_pairs(graph.hyperedges, graph.copies, len(types)),
-        first_occurrences(sets.keys(), graph.keys),
-        None if stored.is_trained.all() else sampler.matched(stored.is_trained, stored.known_nodes),
+        spec["data"]["settings"].get("seed", 0),
+        baselines,
+        first_occurrences(keys, keys[find(model.view.keys, keys) >= 0]),
+        None if stored.all_are_trained else sampler.matched(stored.is_trained, stored.known_nodes),
     )
     table = numbered_rows(sets, rows[np.array([not error for error in errors], bool)])
     notes = [RowNote(row=row, reason=why) for row, why in zip(rows, errors, strict=True) if why]

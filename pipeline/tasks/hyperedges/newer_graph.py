@@ -26,6 +26,7 @@ class NewerGraph(NamedTuple):
     nodes: pa.Table
     hyperedges: pa.Table
     sizes: dict[str, int]  # as in a spec
+    pairs: int  # of members, in the distinct hyperedges
     numbers: Array  # [N] each node's number in training, or -1
 
 
@@ -82,7 +83,7 @@ def newer_graph(
     distinct, _ = NodeSets.from_column(hyperedges["members"]).distinct()
     sizes = dict.fromkeys(["nodes", "known_nodes"], len(names))
     sizes |= {"hyperedges": len(distinct), "members": len(distinct.members)}
-    return NewerGraph(table, hyperedges, sizes, np.array(rows))
+    return NewerGraph(table, hyperedges, sizes, int((distinct.sizes**2).sum()), np.array(rows))
 
 
 def _with_known_features(

@@ -5,13 +5,24 @@ Shape letters: N nodes, A those that are asked about, F features.
 
 from abc import ABC, abstractmethod
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from preprocess.shards.columns import Array
 from preprocess.sources.hypergraphs.negatives import NegativeSampler
-from preprocess.sources.hypergraphs.node_sets import MappedKeys
+from preprocess.sources.hypergraphs.node_sets import MappedKeys, find
+
+
+class EitherKeys(NamedTuple):
+    """Two sorted lists of keys. Its `find` only tells whether one of them has a key."""
+
+    first: Array | MappedKeys
+    second: Array
+
+    def find(self, values: Array) -> Array:
+        return np.asarray(np.maximum(find(self.first, values), find(self.second, values)))
 
 
 class ModelNodes(ABC):

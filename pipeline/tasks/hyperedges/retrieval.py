@@ -68,13 +68,14 @@ def _narrowed(matrix: csr_array) -> tuple[csr_array, Array]:
 
 
 def _product(left: csr_array, right: csr_array) -> csr_array:
-    """SciPy's own product takes time for every column, even an empty one."""
+    """SciPy's own product takes time for every column, even an empty one. So does its sum, unless
+    the indices are sorted."""
     if right.shape[1] <= _WIDE * right.nnz:
-        return left @ right
+        return (left @ right).sorted_indices()
     narrow, nodes = _narrowed(right)
     found = left @ narrow
     shape = left.shape[0], right.shape[1]
-    return csr_array((found.data, nodes[found.indices], found.indptr), shape)
+    return csr_array((found.data, nodes[found.indices], found.indptr), shape).sorted_indices()
 
 
 def _chances(rows: csr_array) -> csr_array:

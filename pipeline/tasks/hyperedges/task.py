@@ -16,6 +16,7 @@ from torch import Tensor
 from hot import Structure
 from pipeline.config.job import Job
 from pipeline.config.model import ModelSettings
+from pipeline.config.sampled_hyperedges import require_fits_full_steps
 from pipeline.tasks import Columns, Outputs, Prediction, Step, Task, shortest_float
 from pipeline.tasks.hyperedges import completion, reports
 from pipeline.tasks.hyperedges.batch import CandidateBatch
@@ -27,17 +28,16 @@ from pipeline.tasks.hyperedges.labelled import (
 )
 from pipeline.tasks.hyperedges.model import HyperedgeModel
 from pipeline.tasks.hyperedges.names import NodeNames
-from pipeline.tasks.hyperedges.sampled.choice import samples
 from pipeline.tasks.hyperedges.stored import GraphSizes
 from preprocess.common.errors import UserError
 from preprocess.shards.columns import Array, column_matrix
 from preprocess.shards.format import NODES, ShardManifest
 from preprocess.sources import Converted, Source
-from preprocess.sources.hypergraphs.held_out import CANDIDATES, MATCHED, stored_negatives
+from preprocess.sources.hypergraphs.held_out import CANDIDATES, MATCHED, Baselines, stored_negatives
 from preprocess.sources.hypergraphs.listing import Listing
 from preprocess.sources.hypergraphs.negatives import NEGATIVES, NegativeSampler, with_negatives
 from preprocess.sources.hypergraphs.node_sets import NodeSets
-from preprocess.sources.hypergraphs.pairs import BASELINES
+from preprocess.sources.hypergraphs.pairs import BASELINES, count_pairs
 
 EMBEDDED_AT_ONCE = 2**15
 _WHOLE = "pipeline.tasks.hyperedges.incidence_task:IncidencePrediction"
@@ -75,12 +75,14 @@ class HyperedgePrediction(Task[Any]):
 
     @classmethod
     def specify(cls, job: Job, manifest: ShardManifest) -> dict[str, Any]:
-        summary = manifest.summary
+        summary, is_sampled = manifest.summary, job.train.sampling == "sampled"
+        if not is_sampled:
+            require_fits_full_steps(job, summary)
         return {
             "architecture": job.model.model_dump(),
             "score_copies": job.train.score_copies,
             "match_negatives": not job.train.score_copies,  # The paper does not.
-            **({"fanout": job.train.fanout} if samples(job, manifest) else {}),
+            **({"fanout": job.train.fanout} if is_sampled else {}),
             "valid_rows": manifest.rows["valid"],
             "timed_rows": manifest.rows["train"] * manifest.description.get("timed", False),
             "has_unseen_nodes": manifest.description.get("matched_negatives", False),
@@ -238,18 +240,24 @@ class HyperedgePrediction(Task[Any]):
         return vectors[model.stored.in_model(nodes)]
 
     @torch.inference_mode()
-    def embeddings(self, model: Any) -> Columns:
-        spec, count = self.spec, len(model.stored.node_types)
-        parts = np.array_split(np.arange(count), 1 + count // EMBEDDED_AT_ONCE)
-        vectors = torch.cat([self._node_vectors(model, nodes) for nodes in parts])
-        columns = {"node": self.names.names.column.to_pylist()}
-        if any(spec["types"]):
-            columns["type"] = [spec["types"][number] for number in model.stored.node_types]
-        channels = vectors.T.numpy()
-        return columns | {f"embedding_{i}": list(values) for i, values in enumerate(channels)}
+    def embeddings(self, model: Any) -> Iterator[Columns]:
+        kinds, types = self.spec["types"], model.stored.node_types
+        for start in range(0, len(types), EMBEDDED_AT_ONCE):
+            nodes = np.arange(start, min(start + EMBEDDED_AT_ONCE, len(types)))
+            columns: Columns = {"node": self.names.names.take(nodes)}
+            if any(kinds):
+                columns["type"] = [kinds[number] for number in types[nodes]]
+            channels = self._node_vectors(model, nodes).T.numpy()
+            yield columns | {f"embedding_{i}": list(values) for i, values in enumerate(channels)}
 
     def labelled_rows(self, path: str, split: str, model: Any) -> Iterator[Converted]:
-        return read_labelled(path, split, self.spec, self.names, model)
+        return read_labelled(
+            path, split, self.spec, self.names, model, lambda: self._baselines(model)
+        )
+
+    def _baselines(self, model: Any) -> Baselines:
+        graph = model.stored.graph
+        return count_pairs(graph.hyperedges, graph.copies, len(model.stored.node_types))
 
     def labelled_rows_like(
         self,

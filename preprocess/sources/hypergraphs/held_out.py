@@ -3,6 +3,7 @@
 Shape letters: N nodes, E hyperedges.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +14,9 @@ from preprocess.shards.columns import Array, list_column, matrix_column, narrow
 from preprocess.sources.hypergraphs.negatives import NEGATIVES, NegativeSampler, with_negatives
 from preprocess.sources.hypergraphs.node_sets import NodeSets
 from preprocess.sources.hypergraphs.pairs import BASELINES, baseline_scores
-from preprocess.sources.hypergraphs.sketches import SketchedBaselines
 
+# The training split's pair counts [N, N], or what estimates the scores that they give
+Baselines = csr_array | Callable[[NodeSets], dict[str, Array]]
 CANDIDATES = 1 + NEGATIVES  # of a row
 MATCHED = "matched_"  # starts the names of the columns from `NegativeSampler.matched`
 
@@ -23,7 +25,7 @@ MATCHED = "matched_"  # starts the names of the columns from `NegativeSampler.ma
 class HeldOut:
     sampler: NegativeSampler
     seed: int
-    baselines: csr_array | SketchedBaselines  # [N, N] the training split's pair counts, if exact
+    baselines: Baselines
     is_new: Array  # [E] for each row that `complete` is given
     matched: NegativeSampler | None  # None if every node is in a training hyperedge
 

@@ -5,8 +5,6 @@ from preprocess.common.errors import UserError
 MAX_NODES = 2**31 - 1
 MAX_ROWS = 2**32 - 1  # Shards hold the number of a row in 32 bits.
 MAX_NODES_IN_MEMORY = 2**24  # that a file only counts, and its reader then lists
-# The sum of the distinct hyperedges' squared sizes, for a model that reads the whole hypergraph.
-MAX_PAIRS = 2**28
 MAX_ROLES = 16
 MAX_TYPES = 1024
 

@@ -137,8 +137,6 @@ def number_all_nodes(listing: Listing) -> tuple[pa.Table, dict[str, Any], pa.Tab
     sets, fates = usable_sets(named, is_nameless[order])
     if not len(sets := sets.take(np.flatnonzero(is_usable := fates == Fate.TRAIN))):
         raise UserError("the hypergraph has no hyperedge of 2 or more nodes")
-    pairs = (sets.distinct()[0].sizes ** 2).sum()
-    limits.require_at_most(limits.MAX_PAIRS, pairs, "pairs of members in the hyperedges")
     rows = {"members": sets.to_column()}
     if TIME in listing.hyperedges:
         rows[TIME] = time_ranks(times_of(listing.hyperedges[is_usable]))

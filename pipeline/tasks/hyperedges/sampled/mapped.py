@@ -5,7 +5,6 @@ Shape letters: N nodes, A those that are asked about, F features.
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,31 +12,21 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from pipeline.tasks.hyperedges.nodes import ModelNodes
-from preprocess.shards.columns import Array, column_matrix, positions_in_runs
+from pipeline.tasks.hyperedges.nodes import EitherKeys, ModelNodes
+from preprocess.shards.columns import Array, positions_in_runs
 from preprocess.shards.csr import Csr, Values
 from preprocess.shards.format import HYPEREDGES, INCIDENCES, NODES
 from preprocess.shards.reader import Split
 from preprocess.sources.hypergraphs.index import KEY, PLACES
-from preprocess.sources.hypergraphs.node_sets import NodeSets, find
+from preprocess.sources.hypergraphs.node_sets import NodeSets
 
 POPULAR, LEAST_OF_A_TYPE = 4096, 128
 DRAWABLE = 2**15  # hyperedges. They are sorted by a hash, so the first are a random sample.
 
 
-class EitherKeys(NamedTuple):
-    """Its `find` only tells whether one of the two has a key."""
-
-    mapped: Values
-    others: Array  # sorted
-
-    def find(self, values: Array) -> Array:
-        return np.asarray(np.maximum(self.mapped.find(values), find(self.others, values)))
-
-
 class MappedGraph(ModelNodes):
     def __init__(self, tables: Mapping[str, Split], known_nodes: int, is_ordered: bool) -> None:
-        """`tables` are those of `sources.hypergraphs.index`, the nodes, and perhaps `valid`."""
+        """`tables` are those of `sources.hypergraphs.index`, the nodes, and the held-out splits."""
         self.known_nodes, self.is_ordered, self._tables = known_nodes, is_ordered, tables
         self.nodes, hyperedges = joined(tables[NODES]), joined(tables[HYPEREDGES])
         self.of_nodes = Csr(joined(tables[INCIDENCES])["hyperedges"])
@@ -62,9 +51,16 @@ class MappedGraph(ModelNodes):
 
     @cached_property
     def seen_keys(self) -> EitherKeys:
-        valid = self._tables["valid"].tables if "valid" in self._tables else []
-        keys = [NodeSets.from_column(table["members"]).keys() for table in valid]
-        return EitherKeys(self.keys, np.sort(np.concatenate([np.zeros(0, np.uint64), *keys])))
+        return EitherKeys(self.keys, self._keys_of("valid"))
+
+    @cached_property
+    def test_keys(self) -> Array:
+        return self._keys_of("test")
+
+    def _keys_of(self, split: str) -> Array:
+        tables = self._tables[split].tables if split in self._tables else []
+        keys = [NodeSets.from_column(table["members"]).keys() for table in tables]
+        return np.sort(np.concatenate([np.zeros(0, np.uint64), *keys]))
 
     @cached_property
     def by_type(self) -> NodeSets:
@@ -94,12 +90,11 @@ class MappedGraph(ModelNodes):
         return nodes
 
     def features_of(self, nodes: Array) -> Tensor:
-        distinct, index = np.unique(nodes, return_inverse=True)
-        return torch.from_numpy(column_matrix(self._features.take(distinct)["features"])[index])
+        return torch.from_numpy(self._features[nodes])
 
     @cached_property
-    def _features(self) -> Split:
-        return Split([table.select(["features"]) for table in self._tables[NODES].tables])
+    def _features(self) -> Values:
+        return Values(self.nodes["features"])
 
 
 def joined(split: Split) -> pa.Table:

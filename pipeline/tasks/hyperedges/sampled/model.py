@@ -19,13 +19,15 @@ from pipeline.tasks.hyperedges.stored import GraphSizes
 from pipeline.tasks.hyperedges.vectors import NodeVectors
 from preprocess.shards.columns import Array
 
+FEATURES_AT_ONCE = 2**22
+
 
 class SampledModel(IncidenceModel):
     stored: MappedGraph
 
     def __init__(self, config: ModelSettings, sizes: GraphSizes, fanout: int) -> None:
         super().__init__(config, sizes, POPULAR)
-        self._fanout, self._layers = fanout, config.layers
+        self._fanout, self._layers, self._features = fanout, config.layers, sizes.features
 
     def read_from(self, graph: MappedGraph) -> None:
         self.stored, embedded = graph, graph.popular[:POPULAR]
@@ -38,8 +40,13 @@ class SampledModel(IncidenceModel):
         return SampledView(Visible(self.stored), self._fanout, self._layers, features)
 
     def _vectors_of(self, nodes: Array) -> NodeVectors:
+        """In pieces, since the features are dense until they are reduced."""
         assert self.reduction
-        return self.reduction.vectors(self.stored.features_of(nodes))
+        distinct, index = np.unique(nodes, return_inverse=True)
+        pieces = np.array_split(distinct, 1 + len(distinct) * self._features // FEATURES_AT_ONCE)
+        parts = [self.reduction.vectors(self.stored.features_of(piece)) for piece in pieces]
+        sparse = vstack([part.sparse for part in parts], "csr")
+        return NodeVectors(sparse[index], torch.cat([part.reduced for part in parts])[index])
 
     def encoder_input(self, view: SampledView, around: Neighbourhood) -> Nodes:
         """A sender's input has its own embedding alone, since its neighbours were not sampled."""

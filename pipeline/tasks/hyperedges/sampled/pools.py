@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.tasks.hyperedges.sampled.visible import Visible
 from preprocess.shards.columns import Array, positions_in_runs
-from preprocess.sources.hypergraphs.negatives import NegativeSampler
+from preprocess.sources.hypergraphs.negatives import NegativeSampler, Pools
 from preprocess.sources.hypergraphs.node_sets import NodeSets, below, seeded
 
 POOL, LEAST_OF_A_TYPE = 2048, 64
@@ -42,9 +42,8 @@ def pool_sampler(visible: Visible, targets: NodeSets) -> NegativeSampler:
     nodes = np.union1d(nodes, members[~np.isin(statuses(members), statuses(nodes))])
     pools = NodeSets(nodes[statuses(nodes).argsort(kind="stable")], np.bincount(statuses(nodes)))
     pool_of: Any = _OfSomeNodes(members, statuses(members))
-    sampler = NegativeSampler(graph.node_types, graph.keys, pool_of)
-    vars(sampler).update(_by_type=(graph.by_type, graph.node_types), _by_pool=(pools, pool_of))
-    return sampler
+    both = Pools(graph.by_type, graph.node_types), Pools(pools, pool_of)
+    return NegativeSampler(graph.node_types, graph.keys, pool_of, sorted_pools=both)
 
 
 def _random_nodes(by_type: NodeSets, seed: int) -> Array:

@@ -28,6 +28,8 @@ from preprocess.shards.columns import Array
 from preprocess.shards.csr import Values
 from preprocess.sources.hypergraphs.negatives import NegativeSampler
 from preprocess.sources.hypergraphs.node_sets import NodeSets
+from preprocess.sources.hypergraphs.pairs import BASELINES, weakest_member
+from preprocess.sources.hypergraphs.sketches import PARTNERS
 
 FANOUT = 64  # unless `train.fanout` is set
 MESSAGES = 4  # to a node in one layer, and to a hyperedge
@@ -178,6 +180,17 @@ class SampledView(View):
             blocks.append(Incidences.of_sample(len(nodes), *map(torch.from_numpy, arrays)))
             nodes = np.r_[nodes, senders]
         return nodes, blocks[::-1]
+
+
+def sampled_baselines(view: SampledView, candidates: NodeSets) -> dict[str, Array]:
+    """Estimates what `baseline_scores` gives. A hub's shared neighbours come out too few."""
+    partners = candidates.partners(PARTNERS)
+    ends = np.stack([candidates.members[partners.owners], partners.members])
+    nodes, (first, second) = np.unique(ends, return_inverse=True)
+    has_met = view.pair_rows(nodes).sign()
+    of_pairs = view.counts_of(*ends)[1], (has_met[first] * has_met[second]).sum(1)
+    scores = (weakest_member(candidates, partners, each) for each in of_pairs)
+    return dict(zip(BASELINES, scores, strict=True))
 
 
 def _smoothed(vectors: Tensor, block: Incidences) -> Tensor:
