@@ -60,7 +60,8 @@ class RayRunner:
             return pa.Table.from_pylist([outcome], _OUTCOME)
 
         sent = _indices(senders).map_batches(pack, **_WHOLE_BLOCKS)
-        grouped = sent.groupby("group", num_partitions=groups)
+        # The rows of one sender are about what one task should hold.
+        grouped = sent.groupby("group", num_partitions=min(groups, senders))
         return _collect(grouped.map_groups(unpack, batch_format="pyarrow"))
 
     def on_each_host(self, action: Callable[[], None]) -> None:

@@ -57,6 +57,6 @@ def test_parts_on_ray_give_the_shards_of_one_file_in_memory(s3, on_ray, tmp_path
 
 
 def test_a_fault_in_a_task_is_reported_without_a_traceback(on_ray, tmp_path):
-    torn = INCIDENT.assign(split=["train"] * (len(INCIDENT) - 20) + ["test"] * 20)
+    torn = INCIDENT[:300].assign(split=["train"] * 200 + ["test"] * 100)  # No part shows it.
     with pytest.raises(UserError, match=r"^data\.path: the edge 'e\d+' lies in two splits$"):
         preprocess_job(job_of(write_parts(tmp_path / "parts", torn), tmp_path), QUIET, on_ray)
