@@ -13,6 +13,7 @@ from torch_geometric.loader import NeighborLoader
 
 def main() -> None:
     torch.set_num_threads(1)
+    torch.manual_seed(0)
     given = {name: torch.from_numpy(array) for name, array in np.load(sys.argv[1]).items()}
     loader = NeighborLoader(
         Data(x=given["x"], edge_index=given["edge_index"]),

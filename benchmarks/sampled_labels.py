@@ -33,6 +33,8 @@ NODES, EDGES, FEATURES, CLASSES = 170_000, 1_200_000, 128, 40
 SPLIT_SHARES = {"train": 0.54, "valid": 0.17, "test": 0.29}
 HOMOPHILY, TAIL, NOISE = 0.65, 0.7, 5.0
 WARM_STEPS = 2
+# One thread, and what `keep_freed_memory` does.
+PEER_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "-1"}
 
 
 def scores(options: argparse.Namespace) -> dict[str, Any]:
@@ -94,8 +96,9 @@ def hot(options: argparse.Namespace, *arguments: Any) -> dict[str, Any]:
 
 
 def commands(options: argparse.Namespace) -> dict[str, Any]:
-    """The default job as a user runs it, and then a prediction for every node."""
-    run = hot(options, "run", "graphs", f"data.path={generated_shards(options)}", *options.set)
+    """The default job in one process, and then a prediction for every node."""
+    shards = generated_shards(options)
+    run = hot(options, "run", "graphs", f"data.path={shards}", "executor=local", *options.set)
     data, output = generated(options.work, options.share), options.work / "predicted.parquet"
     predict = hot(options, "predict", run["model_uri"], data, "-o", output)
     accuracies = {key: value for key, value in run["metrics"].items() if "test" in key}
@@ -144,9 +147,11 @@ def loader_rate(options: argparse.Namespace) -> dict[str, Any]:
         keys = whole.asked.numpy()[chosen.to_numpy()]
         nodes.append(len(sampler.neighbourhoods.around(keys, step)[1]))
     rate = sum(map(len, seeds)) / (time.process_time() - start)
+    links = whole.graphs.incidences.links
+    links = links[:, links[1] < len(whole.graphs.counts)]  # A self-loop is a hyperedge here.
     np.savez(
         file := options.work / "for-pyg.npz",
-        edge_index=whole.graphs.incidences.links.flip(0),
+        edge_index=links.flip(0),
         x=whole.graphs.features.numbers.dense,
         seeds=whole.asked.numpy()[np.concatenate(seeds)],
         caps=[caps_at(depth, task.spec["fanout"])[0] for depth in range(job.model.layers)],
@@ -154,7 +159,8 @@ def loader_rate(options: argparse.Namespace) -> dict[str, Any]:
     )
     peer = [options.python, Path(__file__).with_name("neighbor_loader.py"), file]
     found = {"seeds_per_second": rate, "nodes_read": np.mean(nodes)}
-    return {"hot": found, "NeighborLoader": json.loads(subprocess.check_output(peer))}
+    theirs = json.loads(subprocess.check_output(peer, env=PEER_ENVIRONMENT))
+    return {"hot": found, "NeighborLoader": theirs}
 
 
 def main() -> None:

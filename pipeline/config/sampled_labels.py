@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 # Above these sizes of one graph, a full step takes seconds and gigabytes. Labels of edges and
 # hyperedges otherwise get the paper's encoder, in which an edge costs as much as a node.
-MOST_NODES = 100_000
+MOST_NODES = 50_000
 MOST_SETS = {"nodes": 1_000_000, "edges": 100_000, "hyperedges": 100_000}
 
 

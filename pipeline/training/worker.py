@@ -41,14 +41,7 @@ def work(run: Run, ranks: Ranks, device: torch.device, driver: Driver) -> None:
     job, checkpoints = run.job, Checkpoints(run.checkpoints)
 
     task, model = new_model(run)
-
-    def loader_of(name: str) -> Loader:
-        split = run.open_split(name)
-        return Loader(
-            split if name == "train" else task.scored_part(name, split), job.train, job.seed, ranks
-        )
-
-    loaders = {name: loader_of(name) for name in run.manifest.rows}
+    loaders = {name: _loader_of(run, task, name, ranks) for name in run.manifest.rows}
     loader = loaders["train"].of_seeds(task.seed_groups())
 
     start = ranks.all_gather(checkpoints.newest(driver.say) if ranks.is_first else Progress())[0]
@@ -75,8 +68,14 @@ def work(run: Run, ranks: Ranks, device: torch.device, driver: Driver) -> None:
     if ending == "stopped" and ranks.is_first:
         driver.say(f"Stopped at step {progress.step:,}, with a checkpoint.")
     if ending == "finished":
-        del loaders["train"]
+        del loaders["train"], task, reporter  # A task may hold the whole training graph.
         _finish(run, loaders, progress, start, device)
+
+
+def _loader_of(run: Run, task: Task[Any], name: str, ranks: Ranks) -> Loader:
+    split = run.open_split(name)
+    rows = split if name == "train" else task.scored_part(name, split)
+    return Loader(rows, run.job.train, run.job.seed, ranks)
 
 
 def new_model(run: Run) -> tuple[Task[Any], nn.Module]:

@@ -13,6 +13,7 @@ from pipeline.inference.evaluation import evaluate
 from pipeline.runs.metric_log import read_pages
 from pipeline.tasks import SEED, Step
 from pipeline.tasks.graphs.batch import PackedGraphs
+from pipeline.tasks.graphs.label_propagation import LabelPropagation
 from pipeline.tasks.graphs.neighbourhoods import caps_at
 from pipeline.training.distributed import Ranks
 from pipeline.training.loader import Seeds
@@ -20,6 +21,7 @@ from pipeline.training.worker import new_model
 from preprocess.common.errors import UserError
 from preprocess.shards.columns import list_column, matrix_column, rows_of
 from preprocess.shards.format import Shard
+from preprocess.sources.hypergraphs.node_sets import NodeSets
 from tests.pipeline.ranks import run_on_ranks
 from tests.support import QUIET, run_of
 from tests.support.graph_tables import communities, write_tables
@@ -126,6 +128,16 @@ def test_hubs_copies_and_huge_hyperedges_cost_no_more_than_the_cap(tmp_path, lev
         assert len(graphs.counts) < 100 and graphs.counts[:, 1].expm1().mean() > 10
 
 
+@pytest.mark.parametrize("known_share", [0, 0.5])
+def test_labels_propagate_in_a_large_graph_as_in_a_small_one(known_share):
+    random = np.random.RandomState(0)
+    sizes = random.randint(1, 6, 60)
+    sets = NodeSets(np.concatenate([random.permutation(30)[:size] for size in sizes]), sizes)
+    labels = np.c_[random.randn(31, 2), np.ones(31)] * (random.rand(31, 1) < known_share)
+    each = (LabelPropagation(sets, 31, is_large).propagate(labels, 3) for is_large in (False, True))
+    assert_close(*each, atol=1e-5, rtol=1e-5)
+
+
 def test_an_epoch_takes_each_seed_once_and_two_workers_take_half_each(tmp_path):
     run = sampled_run(tmp_path, "nodes", "train.batch_size=8", "train.min_steps=1")
     folds = new_model(run)[0].seed_groups()
@@ -191,7 +203,7 @@ def test_auto_samples_only_a_large_graph_and_only_if_no_other_model_is_asked_for
         assert (job.train.sampling, job.model.kind) == ("sampled", "incidence")
     assert resolved("nodes", "train.batch_size=7", **large).train.batch_size == 7
     for job in [
-        resolved("nodes", nodes=90_000, sets=600_000),
+        resolved("nodes", nodes=40_000, sets=600_000),
         resolved("nodes", graphs=100, **large),
         resolved("graphs", **large),
         resolved("edges"),  # The shards of release 0.1.0 have no sizes.

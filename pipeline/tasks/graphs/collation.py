@@ -30,7 +30,7 @@ class Collator:
     schema: Schema
     targets: Targets
     settings: GraphSettings  # adjusted to the data by `specify`
-    in_pieces: bool  # whether the graphs may be too large for a vector for each link or set
+    is_large: bool  # whether the graphs may be too large for a vector for each link or set
     _indexed: IndexedGraphs | None = None
     _scored: _Scored | None = None
 
@@ -71,14 +71,14 @@ class Collator:
         if last and last.model is model and have_same_cells(last.packed.rows, rows, labels):
             return last
         packed, hops = PackedGraphs(rows, self.schema), self.settings.label_hops
-        self._indexed = indexed = IndexedGraphs(packed, model, self.targets, hops)
+        self._indexed = indexed = IndexedGraphs(packed, model, self.targets, hops, self.is_large)
         return indexed
 
     def _batch(self, indexed: IndexedGraphs, asked: Labels, known: Labels | None) -> GraphBatch:
-        graphs = indexed.in_pieces if self.in_pieces else indexed.graphs
+        graphs = indexed.in_pieces if self.is_large else indexed.graphs
         batch = labelled_batch(graphs, asked, self.targets)
         if indexed.sets:
-            pieces = np.array_split(asked.rows, PIECES if self.in_pieces else 1)
+            pieces = np.array_split(asked.rows, PIECES if self.is_large else 1)
             batch = replace(batch, sets=(*map(indexed.sets.take, pieces),))
         if known is None or not self.settings.label_inputs:
             return batch

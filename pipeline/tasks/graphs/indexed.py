@@ -26,8 +26,11 @@ PIECES = 16
 
 
 class IndexedGraphs:
-    def __init__(self, packed: PackedGraphs, model: AnyModel, targets: Targets, hops: int) -> None:
+    def __init__(
+        self, packed: PackedGraphs, model: AnyModel, targets: Targets, hops: int, is_large: bool
+    ) -> None:
         self.packed, self.model, self._targets, self._hops = packed, model, targets, hops
+        self._is_large = is_large
         with torch.inference_mode(False):
             self.graphs: Any = model.prepare(packed)
             self.sets = SetLookup(packed) if isinstance(model, SetModel) else None
@@ -43,7 +46,8 @@ class IndexedGraphs:
 
     @cached_property
     def propagation(self) -> LabelPropagation:
-        return LabelPropagation(self.packed.sets()[0], self.packed.counts["nodes"].sum())
+        nodes = self.packed.counts["nodes"].sum()
+        return LabelPropagation(self.packed.sets()[0], nodes, self._is_large)
 
     def known(self, known: Labels) -> KnownLabels:
         level, counts = self.packed.schema.level, self.packed.counts

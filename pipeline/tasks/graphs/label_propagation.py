@@ -15,12 +15,29 @@ RIDGE, RIDGE_STEPS = 1.0, 32
 SPREAD_DECAY, SPREAD_STEPS = 0.8, 20
 
 
+class _Product:
+    """`left @ right` as an operator from nodes through sets to nodes. With `merges`, the sets of up
+    to two nodes are multiplied out, which takes longer once, and then needs no row for each."""
+
+    def __init__(self, left: sparse.sparray, right: sparse.csr_array, merges: bool) -> None:
+        self._left, self._right, self._merged = left, right, None
+        if merges:
+            is_small = np.diff(right.indptr) <= EDGE
+            self._merged = (left[:, is_small] @ right[is_small]).tocsr()
+            self._left, self._right = left[:, ~is_small], right[~is_small]
+
+    def __matmul__(self, nodes: Array) -> Array:
+        through_sets = self._left @ (self._right @ nodes)
+        return through_sets if self._merged is None else through_sets + self._merged @ nodes
+
+
 class LabelPropagation:
-    def __init__(self, sets: NodeSets, nodes: int) -> None:
+    def __init__(self, sets: NodeSets, nodes: int, is_large: bool = False) -> None:
         self.incidence = _incidences(sets.owners, sets.members, nodes)
         distinct, _ = sets.distinct()
         once = _incidences(distinct.owners, distinct.members, nodes)
-        self._to_sets, self._to_nodes = (_scale_columns(m, m.sum(0)) for m in (once, once.T))
+        to_sets, to_nodes = (_scale_columns(m, m.sum(0)) for m in (once, once.T))
+        self._hop, self._is_large = _Product(to_nodes, to_sets, is_large), is_large
         # The dot product of two columns is the squared cosine of the two nodes' incidence vectors.
         pairs = _incidences(*_pairs_of_sets(distinct, nodes), nodes)
         self._features = _scale_columns(sparse.vstack([once, 2**0.5 * pairs]), once.sum(0))
@@ -37,24 +54,22 @@ class LabelPropagation:
         correlated, so each is given as its difference from the one before."""
         means = []
         for _ in range(hops):
-            labels = self._to_nodes @ (self._to_sets @ labels)
+            labels = self._hop @ labels
             means.append(labels[:, :-1] / labels[:, -1:].clip(min=1e-20))
         return np.diff(means, axis=0, prepend=0)
 
     def _ridge(self, labels: Array) -> Array:
         """[N, W] kernel ridge regression, in which nodes are similar if they share most of their
         sets. Unlike a mean, it discounts redundant known nodes."""
-
-        def kernel(weights: Array) -> Array:
-            return self._features.T @ (self._features @ weights)
-
-        is_known = labels[:, -1:] > 0
+        is_known = labels[:, -1] > 0
+        labels, features = labels[is_known], self._features[:, is_known]
+        kernel = _Product(features.T, features, self._is_large)
         values, weights = labels[:, :-1] / labels[:, -1:].clip(min=1), np.zeros_like(labels[:, :-1])
         # With this step size the iteration converges, independently of the batch's other graphs.
-        step = is_known / (kernel(is_known.astype(np.float32)) + RIDGE)
+        step = 1 / (kernel @ np.ones_like(labels[:, -1:]) + RIDGE)
         for _ in range(RIDGE_STEPS):
-            weights = weights + step * (values - kernel(weights) - RIDGE * weights)
-        return kernel(weights)
+            weights = weights + step * (values - kernel @ weights - RIDGE * weights)
+        return _Product(self._features.T, features, self._is_large) @ weights
 
     def spread(self, known: Array, values: Array, prior: Array) -> Array:
         """[N, K] the mean of the known nodes' `values` over the random walks that reach each node,
@@ -63,7 +78,7 @@ class LabelPropagation:
         walks[known] = np.c_[values, np.ones(len(known))]
         total = np.broadcast_to(1e-30 * np.r_[prior, 1], walks.shape)
         for _ in range(SPREAD_STEPS):
-            total = total + (walks := SPREAD_DECAY * (self._to_nodes @ (self._to_sets @ walks)))
+            total = total + (walks := SPREAD_DECAY * (self._hop @ walks))
         return total[:, :-1] / total[:, -1:]
 
     def vote(self, known: Array, labels: Array, asked: Array, class_priors: Array) -> Array:
