@@ -23,6 +23,7 @@ from molecules import open_job, shards_of
 
 import pipeline
 from pipeline.tasks import Step
+from pipeline.training.environment import keep_freed_memory
 from pipeline.training.optimizers import build_optimizer
 from preprocess.common.storage import Location
 
@@ -82,4 +83,5 @@ def scores(
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    keep_freed_memory()  # As a worker does.
     app()

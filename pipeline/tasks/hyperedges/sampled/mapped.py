@@ -46,6 +46,11 @@ class MappedGraph(ModelNodes):
         return np.asarray(pc.list_value_length(lists).to_numpy())
 
     @cached_property
+    def earlier_degrees(self) -> Array:
+        """[N] a moment times 2³², plus the node's degree before it"""
+        return np.zeros(len(self.degrees), np.int64)
+
+    @cached_property
     def is_trained(self) -> Array:
         return self.degrees > 0
 

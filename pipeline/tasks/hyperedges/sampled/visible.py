@@ -3,10 +3,9 @@
 A node's sample is drawn among its visible hyperedges, so it is the one that a hypergraph without
 the others would give.
 
-Shape letters: N nodes, A nodes or hyperedges that are asked about, I items of all their samples.
+Shape letters: A nodes or hyperedges that are asked about, I items of all their samples.
 """
 
-import mmap
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,6 +20,7 @@ from preprocess.shards.csr import Csr
 from preprocess.sources.hypergraphs.node_sets import find
 
 COPIES_FOR_RECENCY = 8
+_FILTER_SLOTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,23 @@ class Visible:
         return self.graph.first_places(hyperedges) < self.moment
 
     def degrees_of(self, nodes: Array) -> Array:
+        if self.moment is not None:
+            return self._degrees_before(nodes, self.moment)
         degrees = self.graph.degrees[nodes].astype(np.int64)
-        if self.moment is None:
-            return degrees - self._hidden_degrees[nodes] if len(self.hidden) else degrees
-        new = np.unique(nodes[self._found_degrees[nodes] == 0])
-        found = count_below(self.graph.of_nodes, new, self.moment, self.graph.first_places)
-        self._found_degrees[new] = 1 + found
-        return self._found_degrees[nodes].astype(np.int64) - 1
+        if len(self.hidden):
+            near = np.flatnonzero(self._may_be_hidden[nodes % _FILTER_SLOTS])
+            first, last = (self._gaps.searchsorted((nodes[near] + i) << 32) for i in (0, 1))
+            degrees[near] -= last - first
+        return degrees
+
+    def _degrees_before(self, nodes: Array, moment: int) -> Array:
+        """Each is a binary search, so the graph remembers it."""
+        moments, degrees = np.divmod(self.graph.earlier_degrees[nodes], 2**32)
+        new, which = np.unique(nodes[moments != moment], return_inverse=True)
+        found = count_below(self.graph.of_nodes, new, moment, self.graph.first_places)
+        self.graph.earlier_degrees[new] = moment << 32 | found
+        degrees[moments != moment] = found[which]
+        return np.asarray(degrees)
 
     def hyperedges_at(self, nodes: Array, places: Array, counts: Array | int = 1) -> Array:
         """[I] as `Csr.items`, of each node's visible hyperedges"""
@@ -75,16 +85,9 @@ class Visible:
         return np.stack(weights)
 
     @cached_property
-    def _found_degrees(self) -> Array:
-        """[N] 1 + each degree that has been searched for, and 0 for the others"""
-        return _untouched_zeros(len(self.graph.degrees))
-
-    @cached_property
-    def _hidden_degrees(self) -> Array:
-        """[N]"""
-        degrees = _untouched_zeros(len(self.graph.degrees))
-        np.add.at(degrees, self.graph.members.whole(self.hidden)[0], 1)
-        return degrees
+    def _may_be_hidden(self) -> Array:
+        """By a node's remainder. It spares most nodes a search."""
+        return np.bincount((self._gaps >> 32) % _FILTER_SLOTS, minlength=_FILTER_SLOTS) > 0
 
     @cached_property
     def _gaps(self) -> Array:
@@ -94,11 +97,6 @@ class Visible:
         places = count_below(self.graph.of_nodes, nodes, self.hidden.repeat(sizes))
         earlier = positions_in_runs(np.unique(nodes, return_counts=True)[1])
         return np.asarray(np.sort(nodes << 32 | places) - earlier)
-
-
-def _untouched_zeros(count: int) -> Array:
-    """The system clears a page only when it is first used, so a step pays for few of the nodes."""
-    return np.frombuffer(mmap.mmap(-1, 4 * count), np.int32)
 
 
 def count_below(
