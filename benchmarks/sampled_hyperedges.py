@@ -2,6 +2,7 @@
 
 python benchmarks/sampled_hyperedges.py steps --work FOLDER [--nodes 100000 --nodes 1000000]
 python benchmarks/sampled_hyperedges.py scores DATA --work FOLDER
+python benchmarks/sampled_hyperedges.py commands SHARDS CANDIDATES --work FOLDER
 
 `steps` generates twice as many hyperedges as nodes. It takes turns between the sizes, and gives the
 median CPU seconds of a step: of its sampling, and of the model and the optimizer.
@@ -17,6 +18,7 @@ from typing import Annotated
 import numpy as np
 import torch
 import typer
+from commands import run_with_children
 from generated import generate
 from hyperedges import read
 from molecules import open_job, shards_of
@@ -79,6 +81,16 @@ def scores(
         metrics = pipeline.run("hypergraph", settings | {"train.sampling": mode}).metrics
         line = {name: round(value, 3) for name, value in metrics.items()}
         print(json.dumps({"sampling": mode, "seconds": round(time.process_time() - start)} | line))
+
+
+@app.command()
+def commands(shards: Path, candidates: Path, work: Annotated[Path, typer.Option()]) -> None:
+    """Trains the default job on stored shards, and scores a file with the registered model."""
+    workdir = f"workdir={work}"
+    keys = [f"data.path={shards}", workdir, "executor=local", "train.threads=1"]
+    print(json.dumps(trained := run_with_children("run", "hypergraph", *keys)), flush=True)
+    arguments = [trained["model_uri"], str(candidates), "-o", f"{work}/scores/", "--no-ray"]
+    print(json.dumps(run_with_children("predict", *arguments, workdir, "predict.threads=1")))
 
 
 if __name__ == "__main__":
