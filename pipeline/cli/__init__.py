@@ -154,6 +154,7 @@ def inspect(
     folder = Location.of(path)
     manifest = ShardManifest.read(folder)
     damaged = manifest.damaged(folder)
+    rejected = manifest.rejected if damaged else manifest.all_rejected(folder)
     files = [
         shard.model_dump(include={"file", "rows", "bytes", "sha256"})
         | {"state": "damaged" if shard.file in damaged else "whole"}
@@ -162,7 +163,7 @@ def inspect(
     details = {
         "dataset": manifest.description["dataset"],
         "files": files,
-        "rejected_rows": [note.model_dump() for note in manifest.rejected],
+        "rejected_rows": [note.model_dump() for note in rejected],
         "excused_rows": [note.model_dump() for note in manifest.excused],
         "conflicts": manifest.summary.get("conflicts", []),
     }

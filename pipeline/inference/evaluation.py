@@ -26,7 +26,7 @@ from pipeline.training.lineage import holds_shards, read_split
 from pipeline.training.scoring import split_metrics
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
-from preprocess.shards.format import TABLES, ShardManifest
+from preprocess.shards.format import ShardManifest, is_split
 from preprocess.sources import Converted
 
 
@@ -131,7 +131,7 @@ def _labelled(
             strict=True,
         )
     manifest = ShardManifest.read(folder)
-    if split in TABLES:
+    if not is_split(split):
         raise UserError(f"{split} is a table beside the splits, and cannot be evaluated")
 
     def adapted(rows: pa.Table, task: Task[Any], model: nn.Module) -> Converted:
