@@ -42,6 +42,7 @@ def scores(options: argparse.Namespace) -> dict[str, Any]:
     keys = (f"{key}={value}" for key, value in split.items())
     shards = shards_of(options.data / folder / options.case, options.work, "graphs", *keys)
     settings = {"data.path": str(shards), "workdir": options.work, "seed": options.seed}
+    settings |= dict(setting.split("=", 1) for setting in options.set)
     start = time.process_time()
     metrics = pipeline.run("graphs", settings | {"train.sampling": options.sampling}).metrics
     found = {name: score_of(metrics, f"{name}_") for name in ("valid", "test", "test_propagation")}
@@ -174,7 +175,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--share", type=float, default=1.0, help="of ogbn-arxiv's size")
     parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--set", nargs="*", default=[], help="settings of `hot run`")
+    parser.add_argument("--set", nargs="*", default=[], help="KEY=VALUE, for a whole run")
     parser.add_argument("--python", default=sys.executable, help="one that has PyG and pyg-lib")
     options = parser.parse_args()
     torch.set_num_threads(1)
