@@ -24,6 +24,8 @@ def stopped_run_of_first_release(job: Job, storage: Location) -> Run | None:
 
 
 def _has_same_data(job: Job, storage: Location, then: dict[str, Any]) -> bool:
+    from preprocess.sources.hypergraphs.source import HypergraphSource
+
     data = job.data
     if then["source"] != data.source:
         return False
@@ -41,5 +43,8 @@ def _has_same_data(job: Job, storage: Location, then: dict[str, Any]) -> bool:
     if data.source == "table":  # That release read whole numbers as amounts.
         amounts = [name for name, kind in then["kinds"].items() if kind == "regression"]
         former["numbers"] = [name for name in amounts if name not in data.categories]
-    now = ShardBuild(open_source(data.model_copy(update=former)), storage, job.code).description
+    today = open_source(data.model_copy(update=former))
+    if isinstance(today, HypergraphSource) and today.large:  # That release read any file whole.
+        today = today.without_times()
+    now = ShardBuild(today, storage, job.code).description
     return then == {key: now[key] for key in now if key in then or key not in _LATER_KEYS}

@@ -4,6 +4,7 @@ import io
 from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -15,6 +16,7 @@ from pipeline.executors.local import LocalExecutor
 from pipeline.inference import evaluation
 from pipeline.inference.references import Workspace
 from pipeline.interrupts import Interrupts
+from pipeline.tasks.hyperedges.labelled import source_like_training
 from preprocess.common.errors import UserError
 from preprocess.common.storage import Location
 from preprocess.settings import DataSettings
@@ -22,11 +24,13 @@ from preprocess.shards.format import HYPEREDGES, INCIDENCES, NODES, ShardManifes
 from preprocess.shards.stages import LocalRunner
 from preprocess.sources import open_source
 from preprocess.sources.hypergraphs.index import index_tables
+from preprocess.sources.hypergraphs.parts import pieces
 from preprocess.sources.hypergraphs.source import HypergraphSource
 from preprocess.sources.hypergraphs.stages import Sizes, indexing, tables
 from tests.preprocess.test_build import contents
 from tests.support import QUIET, local_executor
 from tests.support.hypergraphs import (
+    clustered,
     hypergraph_run,
     hypergraph_settings,
     node_frame,
@@ -298,3 +302,37 @@ def test_a_model_trains_on_the_shards_of_parts_and_knows_the_parts_again(tmp_pat
         for path in (first.shards, data)
     )
     assert read["metrics"] == pytest.approx(stored["metrics"]) and "test_auc" in read["metrics"]
+
+
+def test_every_table_in_a_splits_folder_is_read_whatever_its_name(tmp_path):
+    names = ["train/part-0", "train/late", "valid/data_0", "test/data_0"]
+    for number, name in enumerate(names):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        rows = pd.DataFrame({"members": clustered()[50 * number : 50 * number + 50]})
+        rows.to_parquet(tmp_path / f"{name}.parquet")
+    found = shards(source(tmp_path))
+    assert [sum(map(len, found[split])) for split in ("train", "valid", "test")] == [100, 50, 50]
+
+
+def test_a_partition_that_is_still_being_written_is_refused(tmp_path):
+    for day in (1, 2):
+        write_lines(tmp_path / f"day={day}/part-0.csv", [["members"], *clustered()])
+    (tmp_path / "day=2/_temporary").mkdir()
+    with pytest.raises(UserError, match="not fully written"):
+        source(tmp_path).describe()
+
+
+def test_a_large_text_without_line_feeds_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "MAX_LINE_LENGTH", 100)
+    text = write_lines(tmp_path / "lists.txt", clustered()).read_bytes()
+    (tmp_path / "lists.txt").write_bytes(text.replace(b"\n", b"\r"))
+    with pytest.raises(UserError, match="carriage return"):
+        shards(source(tmp_path / "lists.txt", SMALL))
+
+
+def test_a_file_is_known_again_without_its_large_table_of_nodes(tmp_path, monkeypatch):
+    monkeypatch.setattr(HypergraphSource, "sizes", SMALL)
+    file = write_lines(tmp_path / "lists.txt", clustered(30))
+    pd.DataFrame({"node": range(400), "x": 0.5}).to_csv(tmp_path / "nodes.csv", index=False)
+    trained_on = source(file, nodes=str(tmp_path / "nodes.csv")).describe()
+    assert source_like_training(str(file), trained_on).checksums()[0] == trained_on["content"]

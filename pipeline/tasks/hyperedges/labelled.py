@@ -22,6 +22,8 @@ from preprocess.sources.hypergraphs.listing import Listing
 from preprocess.sources.hypergraphs.names import column_name
 from preprocess.sources.hypergraphs.negatives import NegativeSampler
 from preprocess.sources.hypergraphs.node_sets import find
+from preprocess.sources.hypergraphs.parts.folders import input_tables
+from preprocess.sources.hypergraphs.parts.large_input import LargeInput
 from preprocess.sources.hypergraphs.source import HypergraphSource, numbered_rows
 from preprocess.sources.hypergraphs.splits import given_splits
 from preprocess.tables.csv_table import as_text
@@ -32,6 +34,11 @@ def source_like_training(path: str, trained: dict[str, Any]) -> HypergraphSource
     source = HypergraphSource(DataSettings(source="hypergraph", path=path, **trained["settings"]))
     if source.checksums()[0] == trained["content"]:
         return source
+    if trained["node_table"]:  # With its table of nodes, the file may have counted as large.
+        large = HypergraphSource(source.settings)
+        large.large = LargeInput(input_tables(path), None, source.settings, source.sizes)
+        if large.checksums()[0] == trained["content"]:
+            return large
     timeless = source.without_times()
     return timeless if timeless.checksums()[0] == trained["content"] else source
 

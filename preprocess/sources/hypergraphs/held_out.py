@@ -5,6 +5,7 @@ Shape letters: N nodes, E hyperedges.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from preprocess.sources.hypergraphs.node_sets import NodeSets
 from preprocess.sources.hypergraphs.pairs import BASELINES, baseline_scores
 
 # The training split's pair counts [N, N], or what estimates the scores that they give
-Baselines = csr_array | Callable[[NodeSets], dict[str, Array]]
+Baselines: TypeAlias = csr_array | Callable[[NodeSets], dict[str, Array]]
 CANDIDATES = 1 + NEGATIVES  # of a row
 MATCHED = "matched_"  # starts the names of the columns from `NegativeSampler.matched`
 

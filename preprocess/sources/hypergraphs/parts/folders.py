@@ -4,6 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
+from preprocess.common.errors import UserError
 from preprocess.common.storage import Location, fingerprint, stream_checksum
 from preprocess.shards.format import READING_THREADS
 from preprocess.sources.hypergraphs.formats.files import NOT_DATA
@@ -17,6 +18,7 @@ from preprocess.tables.split_names import split_in_name
 
 _PART = re.compile(r"(?i)part[-._]?\d")
 _TABLE_FOLDER = re.compile(r"(?i)(nodes|(hyper)?edges|incidences)(\.\w+)?")
+_TABLE = re.compile(r"(?i)\.(parquet|pq|csv|tsv)(\.\w+)?$")
 Entries = dict[str, int | None]  # names, each with a file's size, or None for a folder
 
 
@@ -70,7 +72,9 @@ def input_tables(path: str | None, other: str | None = None) -> list[InputTable]
         if size is not None:
             tables.append(InputTable(name, [Part(place / name, size)], is_folder=False))
         elif _TABLE_FOLDER.fullmatch(name) or split_in_name(name) or not has_files:
-            inner = _part_names(place / name, _entries(place / name), fewest=1)
+            inner = _part_names(place / name, found := _entries(place / name), fewest=1)
+            if _TABLE_FOLDER.fullmatch(name) or split_in_name(name):
+                inner = _with_other_tables(place / name, found, inner)
             tables += [InputTable(name, _parts(place / name, inner), is_folder=True)] * bool(inner)
     return tables
 
@@ -105,13 +109,33 @@ def _part_names(folder: Location, entries: Entries, fewest: int = 2) -> Entries:
     return parts
 
 
+def _with_other_tables(folder: Location, entries: Entries, parts: Entries) -> Entries:
+    """In a folder that is named for a role or a split, every table is a part, whatever its name."""
+    others = [
+        name
+        for name, size in entries.items()
+        if size is not None and name not in parts and _is_data(name) and _TABLE.search(name)
+    ]
+    if len({*map(split_in_name, others)} - {None}) > 1:
+        raise UserError(f"{folder} has a file for each split; give that folder as data.path")
+    if others:
+        _require_finished(folder, entries)
+    return {name: size for name, size in entries.items() if name in parts or name in others}
+
+
+def _require_finished(folder: Location, entries: Entries) -> None:
+    require_plain_parts(folder, entries)
+    require_fully_written(folder, entries)
+
+
 def _parts(folder: Location, entries: Entries) -> list[Part]:
     parts = []
     for name, size in entries.items():
         if size is not None:
             parts.append(Part(folder / name, size))
         elif cell := partition_cell(name):
-            inner = {n: size for n, size in _entries(folder / name).items() if _is_data(n)}
+            _require_finished(folder / name, found := _entries(folder / name))
+            inner = {n: size for n, size in found.items() if _is_data(n)}
             parts += [
                 replace(p, partition=cell | p.partition) for p in _parts(folder / name, inner)
             ]

@@ -151,6 +151,11 @@ def _whole_records(stream: IO[bytes], size: int) -> Iterator[bytes]:
     stream = io.BufferedReader(stream, 2**20)  # type: ignore[type-var]
     while text := stream.read(size):
         lines = [text, stream.readline(MAX_LINE_LENGTH * 4)]
+        if len(lines[1]) == MAX_LINE_LENGTH * 4:
+            raise UserError(
+                f"a text has no line feed within {len(lines[1]):,} bytes; if its lines end in a "
+                "carriage return alone, save it with line feeds"
+            )
         quotes, length = text.count(b'"') + lines[1].count(b'"'), 0
         while quotes % 2 and lines[-1] and length < _LONGEST_QUOTED_CELL:
             lines.append(stream.readline(MAX_LINE_LENGTH * 4))
