@@ -4,16 +4,18 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from pipeline.config.model import WITHOUT_ATTENTION, ModelSettings
 from pipeline.config.search_space import TuneSettings
 from preprocess.common.errors import UserError
-from preprocess.common.storage import Location
 from preprocess.common.user_code import UserCode, is_user_class
 from preprocess.settings import DataSettings, Options, Settings, as_range, count_or_range, one_of
+
+if TYPE_CHECKING:
+    from preprocess.common.storage import Location
 
 TASKS = {
     "graphs": "pipeline.tasks.graphs.task:GraphProperties",
@@ -164,8 +166,10 @@ class Workspace(Settings):
         return Path(self.workdir).expanduser().absolute()
 
     @property
-    def cache(self) -> Location:
+    def cache(self) -> "Location":
         """For this machine's copies of shards that are not on it."""
+        from preprocess.common.storage import Location  # It imports pyarrow, which is slow.
+
         return Location.of(self.local / "cache")
 
     @property
