@@ -47,8 +47,7 @@ def with_data(model: StoredModel, storage: str | None = None) -> StoredModel:
     with TemporaryDirectory(prefix="hot-") as cache:
 
         def read(split: str) -> pa.Table:
-            tables = Split.open(folder, manifest, split, Location.of(cache)).tables
-            return pa.concat_tables(tables, promote_options="permissive")
+            return Split.open(folder, manifest, split, Location.of(cache)).joined()
 
         try:
             task.start(built, read)
@@ -91,6 +90,5 @@ def _no_shards(model: StoredModel, faults: list[str]) -> UserError:
         + "".join(f"  {fault}\n" for fault in faults)
         + f"Get access to them, or set {SHARDS_VARIABLE} to their folder if they have moved. "
         "`hot preprocess` with the data and settings of training writes them again."
-        + (not model.task.maps_shards)
-        * _WITH_DATA
+        + ("" if model.task.maps_shards else _WITH_DATA)
     )

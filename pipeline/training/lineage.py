@@ -27,8 +27,7 @@ def holds_shards(folder: Location) -> bool:
 
 
 def read_split(folder: Location, split: str, workspace: Workspace) -> list[pa.Table]:
-    cache = workspace.cache
-    return Split.open(folder, ShardManifest.read(folder), split, cache).tables
+    return Split.open(folder, ShardManifest.read(folder), split, workspace.cache).tables
 
 
 def seen_tables(folder: Location, scored_split: str, workspace: Workspace) -> list[pa.Table]:

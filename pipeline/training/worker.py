@@ -80,7 +80,7 @@ def _loader_of(run: Run, task: Task[Any], name: str, ranks: Ranks) -> Loader:
 
 def new_model(run: Run) -> tuple[Task[Any], nn.Module]:
     def read(split: str) -> pa.Table:
-        return pa.concat_tables(run.open_split(split).tables, promote_options="permissive")
+        return run.open_split(split).joined()
 
     if run.job.code:
         run.job.code.trust()

@@ -55,6 +55,10 @@ class Split:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    def joined(self) -> pa.Table:
+        """All rows. It copies only a column whose type differs between the shards."""
+        return pa.concat_tables(self.tables, promote_options="permissive")
+
     def take(self, indices: Array) -> pa.Table:
         """Returns these rows, in ascending order of their indices."""
         parts = list(self._by_group(np.sort(indices)))

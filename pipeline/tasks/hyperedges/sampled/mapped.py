@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from preprocess.shards.csr import Csr, Values
 from preprocess.shards.format import HYPEREDGES, INCIDENCES, NODES
 from preprocess.shards.reader import Split
 from preprocess.sources.hypergraphs.index import KEY, PLACES
+from preprocess.sources.hypergraphs.negatives import Pools
 from preprocess.sources.hypergraphs.node_sets import NodeSets
 
 POPULAR, LEAST_OF_A_TYPE = 4096, 128
@@ -28,8 +28,8 @@ class MappedGraph(ModelNodes):
     def __init__(self, tables: Mapping[str, Split], known_nodes: int, is_ordered: bool) -> None:
         """`tables` are those of `sources.hypergraphs.index`, the nodes, and the held-out splits."""
         self.known_nodes, self.is_ordered, self._tables = known_nodes, is_ordered, tables
-        self.nodes, hyperedges = joined(tables[NODES]), joined(tables[HYPEREDGES])
-        self.of_nodes = Csr(joined(tables[INCIDENCES])["hyperedges"])
+        self.nodes, hyperedges = tables[NODES].joined(), tables[HYPEREDGES].joined()
+        self.of_nodes = Csr(tables[INCIDENCES].joined()["hyperedges"])
         self.members, self.keys = Csr(hyperedges["members"]), Values(hyperedges[KEY])
         self.copies = Values(hyperedges["copies"])
         self.places = Csr(hyperedges[PLACES]) if PLACES in hyperedges.column_names else None
@@ -42,7 +42,7 @@ class MappedGraph(ModelNodes):
     @cached_property
     def degrees(self) -> Array:
         """[N] each node's hyperedges"""
-        lists = joined(self._tables[INCIDENCES])["hyperedges"]
+        lists = self._tables[INCIDENCES].joined()["hyperedges"]
         return np.asarray(pc.list_value_length(lists).to_numpy())
 
     @cached_property
@@ -70,8 +70,7 @@ class MappedGraph(ModelNodes):
     @cached_property
     def by_type(self) -> NodeSets:
         """The known nodes of each type."""
-        types = self.node_types[: self.known_nodes]
-        return NodeSets(types.argsort(kind="stable"), np.bincount(types))
+        return Pools.of(self.node_types[: self.known_nodes]).nodes
 
     @cached_property
     def popular(self) -> Array:
@@ -100,8 +99,3 @@ class MappedGraph(ModelNodes):
     @cached_property
     def _features(self) -> Values:
         return Values(self.nodes["features"])
-
-
-def joined(split: Split) -> pa.Table:
-    """It copies only a column whose type differs between the shards."""
-    return pa.concat_tables(split.tables, promote_options="permissive")

@@ -39,9 +39,11 @@ def pool_sampler(visible: Visible, targets: NodeSets) -> NegativeSampler:
         return 2 * graph.node_types[nodes] + (visible.degrees_of(nodes) > 0)
 
     # A pool must not be empty, so a member whose pool would be is in it itself.
-    nodes = np.union1d(nodes, members[~np.isin(statuses(members), statuses(nodes))])
-    pools = NodeSets(nodes[statuses(nodes).argsort(kind="stable")], np.bincount(statuses(nodes)))
-    pool_of: Any = _OfSomeNodes(members, statuses(members))
+    of_members = statuses(members)
+    nodes = np.union1d(nodes, members[~np.isin(of_members, statuses(nodes))])
+    places = Pools.of(statuses(nodes)).nodes
+    pools = NodeSets(nodes[places.members], places.sizes)
+    pool_of: Any = _OfSomeNodes(members, of_members)
     both = Pools(graph.by_type, graph.node_types), Pools(pools, pool_of)
     return NegativeSampler(graph.node_types, graph.keys, pool_of, sorted_pools=both)
 

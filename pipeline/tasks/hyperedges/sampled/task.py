@@ -13,7 +13,7 @@ from pipeline.tasks.hyperedges.incidence_model import IncidenceBatch
 from pipeline.tasks.hyperedges.incidence_task import IncidencePrediction
 from pipeline.tasks.hyperedges.names import NodeNames
 from pipeline.tasks.hyperedges.newer_graph import NewerGraph
-from pipeline.tasks.hyperedges.sampled.mapped import MappedGraph, joined
+from pipeline.tasks.hyperedges.sampled.mapped import MappedGraph
 from pipeline.tasks.hyperedges.sampled.model import SampledModel
 from pipeline.tasks.hyperedges.sampled.view import FANOUT, SampledView, sampled_baselines
 from pipeline.tasks.hyperedges.step_targets import StepTargets
@@ -40,7 +40,7 @@ class SampledPrediction(IncidencePrediction):
     def map_shards(self, model: Any, splits: Mapping[str, Callable[[], Split]]) -> None:
         tables = {name: splits[name]() for name in (*TABLES, *MOST_SCORED) if name in splits}
         if HYPEREDGES not in tables:  # Those of release 0.1.0 are small.
-            index = index_tables(joined(splits["train"]()), len(tables[NODES]))
+            index = index_tables(splits["train"]().joined(), len(tables[NODES]))
             tables |= {name: Split([table]) for name, table in index.items()}
         model.read_from(MappedGraph(tables, self.spec["sizes"]["known_nodes"], self.is_ordered))
         self.names = NodeNames.of(model.stored.nodes)
@@ -51,10 +51,10 @@ class SampledPrediction(IncidencePrediction):
 
     def scored_part(self, name: str, split: Split) -> Split:
         """Evenly spaced ones among the rows that count."""
-        is_new = np.concatenate([table["is_new"].to_numpy() for table in split.tables]) > 0
-        rows, most = np.flatnonzero(is_new | self.score_copies), MOST_SCORED[name]
-        if len(split) <= most:
+        if len(split) <= (most := MOST_SCORED[name]):
             return split
+        is_new = np.concatenate([table["is_new"].to_numpy() for table in split.tables]) > 0
+        rows = np.flatnonzero(is_new | self.score_copies)
         count = min(most, len(rows))
         return Split([split.take(rows[np.arange(count) * len(rows) // max(count, 1)])])
 
